@@ -1,0 +1,33 @@
+//! Kafka's record batches (magic 2): header, checksum, records and codecs. No I/O.
+
+mod builder;
+mod codec;
+mod frame;
+mod partition;
+mod record;
+mod reshape;
+#[cfg(test)]
+pub(crate) mod testing;
+mod varint;
+
+pub use builder::BatchBuilder;
+pub use codec::Codec;
+pub(crate) use codec::{zstd_compress, zstd_decompress};
+pub use frame::{Batch, HEADER_BYTES};
+pub(crate) use frame::{Stamp, crc32c};
+pub use partition::{TopicPartition, partition_for_key};
+pub use record::{Headers, OwnedRecord, Record, Records, Unpacked};
+pub(crate) use reshape::{Demands, fit, merge_front, room_for, trim};
+
+/// The most that one batch may hold, packed or unpacked.
+pub const MAX_BATCH_BYTES: usize = 256 << 20;
+
+/// Whether a timestamp names a time. Kafka writes -1 for none, and careless producers write 0.
+pub fn is_time(timestamp_ms: i64) -> bool {
+    timestamp_ms > 0
+}
+
+/// The present, as a Kafka timestamp.
+pub fn now_ms() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
+}

@@ -1,0 +1,186 @@
+//! The records inside a batch, read in place.
+
+use bytes::Bytes;
+
+use super::{Batch, Codec, varint};
+use crate::{Error, Result};
+
+/// One record, borrowed from a batch or from an [`OwnedRecord`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Record<'a> {
+    /// Its place in its partition.
+    pub offset: i64,
+    /// Milliseconds since 1970, as a consumer sees them.
+    pub timestamp_ms: i64,
+    /// Null and empty are different keys.
+    pub key: Option<&'a [u8]>,
+    /// Null is a tombstone.
+    pub value: Option<&'a [u8]>,
+    /// Its headers.
+    pub headers: Headers<'a>,
+}
+
+/// A record's headers, still encoded: in order, with repeats, and with names that need not be UTF-8.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Headers<'a> {
+    pub(super) count: u32,
+    pub(super) encoded: &'a [u8],
+}
+
+impl<'a> Headers<'a> {
+    /// Encodes names and values into `buffer`, which is emptied first.
+    pub fn encode<'p>(
+        pairs: impl IntoIterator<Item = (&'p [u8], Option<&'p [u8]>)>,
+        buffer: &'a mut Vec<u8>,
+    ) -> Headers<'a> {
+        buffer.clear();
+        let mut count = 0;
+        for (name, value) in pairs {
+            varint::put_bytes(buffer, Some(name));
+            varint::put_bytes(buffer, value);
+            count += 1;
+        }
+        Self { count, encoded: buffer }
+    }
+
+    /// Names and values, in order.
+    pub fn iter(self) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> {
+        let mut rest = self.encoded;
+        (0..self.count).map_while(move |_| Some((varint::take_bytes(&mut rest)??, varint::take_bytes(&mut rest)?)))
+    }
+
+    /// The value of the last header with this name, which is the one that Kafka's clients use.
+    pub fn last(self, name: &[u8]) -> Option<&'a [u8]> {
+        self.iter().filter(|(candidate, _)| *candidate == name).last()?.1
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(self) -> bool {
+        self.count == 0
+    }
+}
+
+/// A record that owns its bytes, for those that are made rather than read.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the fields are those of `Record`")]
+pub struct OwnedRecord {
+    pub offset: i64,
+    pub timestamp_ms: i64,
+    pub key: Option<Vec<u8>>,
+    pub value: Option<Vec<u8>>,
+    pub headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+}
+
+impl OwnedRecord {
+    /// Borrows it, with its headers encoded into `buffer`.
+    pub fn as_record<'a>(&'a self, buffer: &'a mut Vec<u8>) -> Record<'a> {
+        let pairs = self.headers.iter().map(|(name, value)| (name.as_slice(), value.as_deref()));
+        Record {
+            offset: self.offset,
+            timestamp_ms: self.timestamp_ms,
+            key: self.key.as_deref(),
+            value: self.value.as_deref(),
+            headers: Headers::encode(pairs, buffer),
+        }
+    }
+}
+
+impl From<Record<'_>> for OwnedRecord {
+    fn from(record: Record<'_>) -> Self {
+        Self {
+            offset: record.offset,
+            timestamp_ms: record.timestamp_ms,
+            key: record.key.map(Vec::from),
+            value: record.value.map(Vec::from),
+            headers: record.headers.iter().map(|(name, value)| (name.into(), value.map(Vec::from))).collect(),
+        }
+    }
+}
+
+/// A batch's records, decompressed.
+#[derive(Clone, Debug, Default)]
+pub struct Unpacked {
+    payload: Bytes,
+    count: u32,
+    codec: Codec,
+    base_offset: i64,
+    base_timestamp: i64,
+    log_append_time: Option<i64>,
+}
+
+impl Unpacked {
+    pub(super) fn new(batch: &Batch, payload: Bytes) -> Self {
+        Self {
+            payload,
+            count: batch.record_count(),
+            codec: batch.codec(),
+            base_offset: batch.base_offset(),
+            base_timestamp: batch.base_timestamp(),
+            log_append_time: batch.has_log_append_time().then(|| batch.max_timestamp()),
+        }
+    }
+
+    /// The records, in order. A malformed one is an error, and the last item.
+    pub fn records(&self) -> Records<'_> {
+        Records { batch: self, rest: &self.payload, left: self.count }
+    }
+
+    /// The size of the records that it holds.
+    pub fn size(&self) -> usize {
+        self.payload.len()
+    }
+
+    /// How the batch was compressed.
+    pub fn codec(&self) -> Codec {
+        self.codec
+    }
+
+    /// Forgets the first record, for a reader that cannot keep a borrow between records.
+    pub(crate) fn drop_first(&mut self) {
+        let mut rest = &self.payload[..];
+        let read = varint::take_bytes(&mut rest).map_or(self.payload.len(), |_| self.payload.len() - rest.len());
+        bytes::Buf::advance(&mut self.payload, read);
+        self.count = self.count.saturating_sub(1);
+    }
+}
+
+/// The iterator behind [`Unpacked::records`].
+#[derive(Clone, Debug)]
+pub struct Records<'a> {
+    batch: &'a Unpacked,
+    rest: &'a [u8],
+    left: u32,
+}
+
+impl<'a> Records<'a> {
+    #[inline]
+    fn read(&mut self) -> Option<Record<'a>> {
+        let mut body = varint::take_bytes(&mut self.rest)??;
+        let _attributes = body.split_off_first()?;
+        let own_timestamp = self.batch.base_timestamp.wrapping_add(varint::take(&mut body)?);
+        let offset = self.batch.base_offset + i64::from(u32::try_from(varint::take(&mut body)?).ok()?);
+        let (key, value) = (varint::take_bytes(&mut body)?, varint::take_bytes(&mut body)?);
+        let headers = Headers { count: varint::take(&mut body)?.try_into().ok()?, encoded: body };
+        let timestamp_ms = self.batch.log_append_time.unwrap_or(own_timestamp);
+        (headers.iter().count() == headers.count as usize).then_some(Record { offset, timestamp_ms, key, value, headers })
+    }
+}
+
+impl<'a> Iterator for Records<'a> {
+    type Item = Result<Record<'a>>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.left == 0 && self.rest.is_empty() {
+            return None;
+        }
+        if let Some(left) = self.left.checked_sub(1)
+            && let Some(record) = self.read()
+        {
+            self.left = left;
+            return Some(Ok(record));
+        }
+        (self.left, self.rest) = (0, &[]);
+        Some(Err(Error::failed(format_args!("offset {}: the batch's records are malformed", self.batch.base_offset))))
+    }
+}

@@ -1,0 +1,226 @@
+//! The one place that decides whether a batch passes through untouched or is rebuilt.
+
+use std::ops::Range;
+
+use super::{Batch, BatchBuilder, Codec, Record};
+use crate::{Error, Result};
+
+/// Below these sizes a batch costs a broker more than merging it costs us.
+const SMALL_PLAIN_BYTES: usize = 32 << 10;
+const SMALL_COMPRESSED_BYTES: usize = 2 << 10;
+const MERGED_BYTES: usize = 512 << 10;
+
+/// What a target asks of the batches that it takes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Demands {
+    pub max_batch_bytes: usize,
+    /// The topic is compacted.
+    pub keys: bool,
+    /// Every record of a batch must have one time, so that the header alone can restamp them.
+    pub one_timestamp: bool,
+    pub codec: Option<Codec>,
+}
+
+impl Demands {
+    /// Refuses a record that no batch could make acceptable.
+    pub fn check(&self, record: &Record<'_>) -> Result<()> {
+        if self.keys && record.key.is_none() {
+            return Err(Error::failed("the record has no key, and the target is compacted")
+                .hint("choose a topic with cleanup.policy=delete"));
+        }
+        Ok(())
+    }
+
+    /// A batch of one record that may be too large, compressed if that is what it takes.
+    pub fn batch_alone(&self, record: &Record<'_>, codec: Codec) -> Result<Batch> {
+        let mut builder = BatchBuilder::default();
+        builder.push(record);
+        let size = builder.size();
+        for codec in [self.codec.unwrap_or(codec), Codec::None] {
+            if let Some(batch) = builder.clone().finish(codec)?.filter(|batch| batch.size() <= self.max_batch_bytes) {
+                return Ok(batch);
+            }
+        }
+        let limit = self.max_batch_bytes;
+        Err(Error::failed(format_args!("the record is too large: it needs {size} bytes, and the target takes {limit}"))
+            .hint("raise the topic's max.message.bytes (with --topic-config, for a new topic)"))
+    }
+}
+
+/// The part of a batch that lies within `offsets`, with its offsets kept.
+pub(crate) fn trim(batch: Batch, offsets: &Range<i64>) -> Result<Option<Batch>> {
+    let own = batch.offsets();
+    if batch.record_count() == 0 || own.end <= offsets.start || offsets.end <= own.start {
+        return Ok(None);
+    }
+    if offsets.start <= own.start && own.end <= offsets.end {
+        return Ok(Some(batch));
+    }
+    let mut builder = BatchBuilder::default();
+    for record in batch.unpack()?.records() {
+        let record = record?;
+        if offsets.contains(&record.offset) {
+            builder.push_at_offset(&record)?;
+        }
+    }
+    builder.finish(batch.codec())
+}
+
+/// Appends batches that a broker will take for `batch`. On a refusal, `out` still gets the records before it.
+pub(crate) fn fit(batch: Batch, demands: &Demands, out: &mut Vec<Batch>) -> Result<()> {
+    let codec = demands.codec.unwrap_or(batch.codec());
+    let has_gaps = i64::from(batch.record_count()) != batch.offsets().end - batch.offsets().start;
+    let passes = !has_gaps
+        && !batch.has_log_append_time()
+        && !demands.one_timestamp
+        && batch.size() <= demands.max_batch_bytes
+        && batch.codec() == codec;
+    if passes && !demands.keys {
+        out.push(batch);
+        return Ok(());
+    }
+    let unpacked = batch.unpack()?;
+    if passes && unpacked.records().all(|record| record.is_ok_and(|record| record.key.is_some())) {
+        out.push(batch);
+        return Ok(());
+    }
+
+    let mut builder = BatchBuilder::default();
+    let outcome = unpacked.records().try_for_each(|record| {
+        let mut record = record?;
+        let locate = move |error: Error| error.at(format_args!("offset {}", record.offset));
+        demands.check(&record).map_err(locate)?;
+        if demands.one_timestamp {
+            record.timestamp_ms = 0;
+        }
+        if !builder.has_room(&record, room_for(demands.max_batch_bytes)) {
+            out.extend(builder.finish(codec)?);
+        }
+        if builder.has_room(&record, room_for(demands.max_batch_bytes)) {
+            builder.push(&record);
+        } else {
+            out.push(demands.batch_alone(&record, codec).map_err(locate)?);
+        }
+        Ok(())
+    });
+    out.extend(builder.finish(codec)?);
+    outcome
+}
+
+/// How much may go into a batch that must stay within `limit_bytes` even if its codec makes it grow.
+pub(crate) fn room_for(limit_bytes: usize) -> usize {
+    (limit_bytes - limit_bytes / 128).saturating_sub(64)
+}
+
+/// Merges the small batches at the front of a queue. Gives the result and how many it replaces, if that is several.
+pub(crate) fn merge_front<'a>(
+    queue: impl Iterator<Item = &'a Batch>,
+    limit_bytes: usize,
+) -> Result<Option<(Batch, usize)>> {
+    let is_small = |batch: &&Batch| match batch.codec() {
+        Codec::None => batch.size() < SMALL_PLAIN_BYTES,
+        _ => batch.size() < SMALL_COMPRESSED_BYTES,
+    };
+    let mut small = queue.take_while(is_small);
+    let (Some(first), Some(second)) = (small.next(), small.next()) else { return Ok(None) };
+
+    let room = room_for(limit_bytes.min(MERGED_BYTES));
+    let (mut builder, mut merged, mut codec) = (BatchBuilder::default(), 0, Codec::None);
+    for batch in [first, second].into_iter().chain(small) {
+        let unpacked = batch.unpack()?;
+        // A record's offset and time deltas, and so its length, may each need more bytes in the larger batch.
+        if builder.size() + unpacked.size() + 16 * batch.record_count() as usize > room {
+            break;
+        }
+        for record in unpacked.records() {
+            builder.push(&record?);
+        }
+        merged += 1;
+        if codec == Codec::None {
+            codec = batch.codec();
+        }
+    }
+    Ok(if merged > 1 { builder.finish(codec)?.map(|batch| (batch, merged)) } else { None })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::batch::OwnedRecord;
+    use crate::batch::testing::{any_codec, any_records, batch_of, numbered, numbered_batch, records_of, seeded};
+
+    const EASY: Demands = Demands { max_batch_bytes: 1 << 20, keys: false, one_timestamp: false, codec: None };
+
+    fn fitted(batch: Batch, demands: Demands) -> (Vec<Batch>, Result<()>) {
+        let mut out = Vec::new();
+        let outcome = fit(batch, &demands, &mut out);
+        (out, outcome)
+    }
+
+    fn without_offsets(records: Vec<OwnedRecord>) -> Vec<OwnedRecord> {
+        records.into_iter().map(|record| OwnedRecord { offset: 0, ..record }).collect()
+    }
+
+    #[test]
+    fn a_whole_batch_passes_without_a_copy() {
+        let batch = numbered_batch(5..9, Codec::Zstd);
+        let trimmed = trim(batch.clone(), &(5..9)).unwrap().unwrap();
+        let (out, _) = fitted(trimmed, Demands { keys: true, ..EASY });
+        assert_eq!(out[0].bytes().as_ptr(), batch.bytes().as_ptr());
+    }
+
+    #[test]
+    fn the_brokers_time_replaces_the_producers() {
+        let (out, _) = fitted(numbered_batch(0..3, Codec::Lz4).with_attributes(1 << 3, -1), EASY);
+        assert!(!out[0].has_log_append_time());
+        assert!(records_of(&out).iter().all(|record| record.timestamp_ms == numbered(2).timestamp_ms));
+    }
+
+    #[test]
+    fn a_refused_record_is_named_and_those_before_it_go_on() {
+        let large = OwnedRecord { value: Some(vec![7; 500]), ..numbered(2) };
+        let keyless = OwnedRecord { key: None, ..numbered(2) };
+        for (bad, cause) in [(large, "offset 2: the record is too large"), (keyless, "offset 2: the record has no key")] {
+            let batch = batch_of(&[numbered(0), numbered(1), bad, numbered(3)], Codec::None);
+            let (out, outcome) = fitted(batch, Demands { max_batch_bytes: 400, keys: true, ..EASY });
+            assert!(outcome.unwrap_err().to_string().starts_with(cause));
+            assert_eq!(records_of(&out), [numbered(0), numbered(1)]);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn fitting_closes_gaps_and_keeps_to_the_limit(records in any_records(), codec in any_codec(), limit in 700..3000_usize) {
+            let (out, outcome) = fitted(batch_of(&records, codec), Demands { max_batch_bytes: limit, ..EASY });
+            outcome.unwrap();
+            for batch in &out {
+                prop_assert!(batch.size() <= limit);
+                prop_assert_eq!(batch.offsets().count(), batch.record_count() as usize);
+            }
+            prop_assert_eq!(without_offsets(records_of(&out)), without_offsets(records));
+        }
+
+        #[test]
+        fn trimming_keeps_exactly_the_window(mut records in any_records(), codec in any_codec(), from in 0..40_i64, length in 0..40_i64) {
+            let window = from..from + length;
+            let trimmed = trim(batch_of(&records, codec), &window).unwrap();
+            records.retain(|record| window.contains(&record.offset));
+            prop_assert_eq!(records_of(&trimmed), records);
+        }
+
+        #[test]
+        fn merging_keeps_order_and_the_limit(records in any_records(), codec in any_codec(), limit in 1500..4000_usize) {
+            let singles: Vec<_> = records.chunks(1).map(|single| batch_of(single, codec)).collect();
+            let merged = merge_front(singles.iter(), limit).unwrap();
+            prop_assert_eq!(merged.is_some(), singles.len() > 1);
+            if let Some((batch, count)) = merged {
+                prop_assert!(batch.size() <= limit);
+                prop_assert_eq!(without_offsets(records_of([&batch])), without_offsets(records[..count].to_vec()));
+            }
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! The cassette format and its stores.

@@ -1,0 +1,1 @@
+//! The exactly-once word count.

@@ -1,0 +1,5 @@
+//! A Kafka client that moves whole batches.
+
+pub mod settings;
+
+pub use settings::Settings;

@@ -1,0 +1,3 @@
+//! The `ktape` command.
+
+fn main() {}
