@@ -1,8 +1,42 @@
 //! How to reach a cluster and how to behave towards it.
 
+mod brokers;
+mod jaas;
+mod jks;
+mod keys;
+mod layer;
+mod librdkafka;
+mod sasl;
+mod security;
+mod stores;
+#[cfg(test)]
+mod tests;
+mod tls;
+mod versions;
+
 use std::time::Duration;
 
+use keys::Keys;
+pub use layer::Layer;
+pub use sasl::Login;
+pub use tls::Tls;
+
+use crate::Result;
 use crate::batch::Codec;
+
+/// Asking for less than a fetch limit still honours it, and keeps memory bounded.
+const MAX_FETCH_BYTES: usize = 32 << 20;
+
+/// Keys that would change which records move, or where to: each with the values that mean what ktape does anyway.
+const FIXED: [(&str, &[&str], &str); 6] = [
+    ("isolation.level", &["read_committed"], "ktape reads only committed records"),
+    ("transactional.id", &[], "ktape names its own transactions"),
+    ("interceptor.classes", &[], "ktape cannot run Java classes"),
+    ("partitioner.class", &["org.apache.kafka.clients.producer.internals.DefaultPartitioner"], JAVA_PARTITIONER),
+    ("partitioner.ignore.keys", &["false"], JAVA_PARTITIONER),
+    ("partitioner", &["murmur2_random", "murmur2"], JAVA_PARTITIONER),
+];
+const JAVA_PARTITIONER: &str = "ktape hashes keys as Java's default partitioner does";
 
 /// The settings of every connection to one cluster.
 #[derive(Clone, Debug)]
@@ -29,6 +63,10 @@ pub struct Settings {
     pub partition_fetch_max_bytes: usize,
     /// The largest request to send, if less than the topics allow.
     pub max_request_bytes: Option<usize>,
+    /// How connections are encrypted, if they are.
+    pub tls: Option<Tls>,
+    /// The SASL login, if there is one.
+    pub login: Option<Login>,
 }
 
 impl Settings {
@@ -46,6 +84,78 @@ impl Settings {
             fetch_max_bytes: 4 << 20,
             partition_fetch_max_bytes: 4 << 20,
             max_request_bytes: None,
+            tls: None,
+            login: None,
         }
     }
+
+    /// Builds settings from Java's or librdkafka's keys, weakest layer first, and opens the stores that they name.
+    pub fn from_layers(layers: &[Layer]) -> Result<Self> {
+        let mut keys = Keys::new(layers)?;
+        let protocol = security::Protocol::take(&mut keys)?;
+        let mut settings = Self::new(brokers::take(&mut keys, protocol)?);
+        refuse_fixed_keys(&mut keys)?;
+        settings.take_producing(&mut keys)?;
+        settings.take_timeouts(&mut keys)?;
+        settings.take_sizes(&mut keys)?;
+        if let Some(id) = keys.take(&["client.id"]) {
+            settings.client_id.clone_from(&id.value);
+        }
+        (settings.tls, settings.login) = security::take(&mut keys, protocol)?;
+        keys.warn_of_typed_leftovers();
+        Ok(settings)
+    }
+
+    fn take_producing(&mut self, keys: &mut Keys) -> Result<()> {
+        if let Some(acks) = keys.take(&["acks", "request.required.acks"]) {
+            let choices = [("all", true), ("-1", true), ("1", false)];
+            self.acks_from_all = acks.choose(&choices).map_err(|error| error.hint("ktape confirms every write"))?;
+        }
+        if let Some(codec) = keys.take(&["compression.type", "compression.codec"]) {
+            self.compression = Some(codec.choose(&Codec::ALL.map(|codec| (codec.name(), codec)))?);
+        }
+        Ok(())
+    }
+
+    fn take_timeouts(&mut self, keys: &mut Keys) -> Result<()> {
+        let mut set = |timeout: &mut Duration, names: &[&str], least_ms| -> Result<()> {
+            if let Some(entry) = keys.take(names) {
+                *timeout = Duration::from_millis(entry.number(least_ms)? as u64);
+            }
+            Ok(())
+        };
+        // Of the three that set our patience, the later ones say more nearly what it is.
+        set(&mut self.patience, &["max.block.ms"], 0)?;
+        set(&mut self.patience, &["default.api.timeout.ms"], 0)?;
+        set(&mut self.patience, &["delivery.timeout.ms", "message.timeout.ms"], 1)?;
+        set(&mut self.connect_timeout, &["socket.connection.setup.timeout.ms"], 1)?;
+        set(&mut self.request_timeout, &["request.timeout.ms", "socket.timeout.ms"], 1)?;
+        set(&mut self.fetch_max_wait, &["fetch.max.wait.ms", "fetch.wait.max.ms"], 0)?;
+        // A broker that holds a fetch for longer than we wait would look dead.
+        self.fetch_max_wait = self.fetch_max_wait.min(self.request_timeout / 2);
+        Ok(())
+    }
+
+    fn take_sizes(&mut self, keys: &mut Keys) -> Result<()> {
+        let mut bytes = |names: &[&str]| keys.take(names).map(|entry| entry.number(1)).transpose();
+        if let Some(limit) = bytes(&["fetch.max.bytes"])? {
+            self.fetch_max_bytes = limit.min(MAX_FETCH_BYTES);
+        }
+        if let Some(limit) = bytes(&["max.partition.fetch.bytes", "fetch.message.max.bytes"])? {
+            self.partition_fetch_max_bytes = limit.min(MAX_FETCH_BYTES);
+        }
+        self.max_request_bytes = bytes(&["max.request.size", "message.max.bytes"])?;
+        Ok(())
+    }
+}
+
+fn refuse_fixed_keys(keys: &mut Keys) -> Result<()> {
+    for (key, accepted, reason) in FIXED {
+        if let Some(entry) = keys.take(&[key])
+            && !accepted.iter().any(|value| value.eq_ignore_ascii_case(&entry.value))
+        {
+            return Err(entry.refuse_value(reason).hint("remove the setting"));
+        }
+    }
+    Ok(())
 }

@@ -1,0 +1,210 @@
+use std::path::{Path, PathBuf};
+
+use super::*;
+use crate::ErrorKind;
+
+const SECRET: &str = "hunter2";
+
+fn sample(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/properties").join(name)
+}
+
+fn layer(pairs: &[&str]) -> Layer {
+    let mut layer = Layer::default();
+    for (key, value) in pairs.iter().map(|pair| pair.split_once('=').unwrap()) {
+        layer.push("here", key, value);
+    }
+    layer
+}
+
+fn settings(pairs: &[&str]) -> Result<Settings> {
+    Settings::from_layers(&[layer(pairs)])
+}
+
+fn read(reader: fn(&Path) -> Result<Layer>, bytes: &[u8]) -> Result<Vec<(String, String)>> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    Ok(reader(file.path())?.pairs().map(|(key, value)| (key.to_owned(), value.to_owned())).collect())
+}
+
+fn login(settings: &Settings) -> [&str; 3] {
+    let login = settings.login.as_ref().unwrap();
+    [login.mechanism, &login.username, &login.password]
+}
+
+fn with_jaas(line: &str) -> Result<Settings> {
+    settings(&["security.protocol=SASL_PLAINTEXT", "sasl.mechanism=PLAIN", &format!("sasl.jaas.config={line}")])
+}
+
+#[test]
+fn files_are_read_as_java_reads_them() {
+    let expected: serde_json::Value = serde_json::from_slice(&std::fs::read(sample("expected.json")).unwrap()).unwrap();
+    assert_eq!(expected.as_object().unwrap().len(), 6);
+    for (name, expected) in expected.as_object().unwrap() {
+        let layer = Layer::read_java(&sample(name)).unwrap();
+        let properties = expected["properties"].as_object().unwrap();
+        assert!(layer.pairs().all(|(key, _)| properties.contains_key(key)), "{name}");
+        for (key, value) in properties {
+            assert_eq!(layer.get(key), Some(value.as_str().unwrap().trim()), "{name}: {key}");
+        }
+    }
+}
+
+#[test]
+fn the_samples_give_their_brokers_and_logins() {
+    let no_stores = layer(&["ssl.truststore.location=", "ssl.key.location=", "ssl.certificate.location="]);
+    #[rustfmt::skip]
+    let samples = [
+        ("confluent-cloud", "pkc-00000.eu-west-1.aws.cloud.example:9092", true,
+            ["PLAIN", "FAKEKEY123456789", "fake+Secret/0000aaaa1111bbbb=="]),
+        ("scram-escapes", "broker-1.staging.example:9096,broker-2.staging.example:9096", true,
+            ["SCRAM-SHA-512", "replay-bot", r#"fa"ke\pa;ss=wo rd#1"#]),
+        ("windows-crlf", "kafka.internal.example:9094", true, ["SCRAM-SHA-256", "alice", "fake-password"]),
+        ("separators", "a.example:9092,b.example:9092", false, ["PLAIN", "bob", "fäke-grün"]),
+        ("librdkafka", "broker-1.staging.example:9096", true, ["SCRAM-SHA-256", "replay-bot", r#"fa"ke\pa;ss=word"#]),
+    ];
+    for (name, brokers, tls, expected) in samples {
+        let reader = if name == "librdkafka" { Layer::read_kcat } else { Layer::read_java };
+        let layers = [reader(&sample(&format!("{name}.properties"))).unwrap(), no_stores.clone()];
+        let settings = Settings::from_layers(&layers).unwrap();
+        assert_eq!(settings.bootstrap_servers.join(","), brokers);
+        assert_eq!((settings.tls.is_some(), login(&settings)), (tls, expected), "{name}");
+        let shown = format!("{settings:?} {layers:?} {:?}", settings.librdkafka().unwrap());
+        assert!(!shown.contains(&expected[2][5..]) && !shown.contains("ss=wo"), "{name}: {shown}");
+    }
+}
+
+#[test]
+fn a_file_gives_the_same_settings_however_it_was_saved() {
+    let clean = "# C:\\users\\me\nacks=1\n\nclient.id=tape\n";
+    let utf16 = |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let variants: [Vec<u8>; 7] = [
+        clean.into(),
+        clean.replace('\n', "\r\n").into(),
+        clean.replace('\n', "\r").into(),
+        clean.replace('\n', " \t\n  ").replace('=', " = ").into(),
+        clean.replace("acks", "Acks").trim_end().into(),
+        format!("\u{feff}{clean}").into(),
+        utf16(clean),
+    ];
+    let expected = [("acks", "1"), ("client.id", "tape")].map(|(key, value)| (key.to_owned(), value.to_owned()));
+    for bytes in variants {
+        assert_eq!(read(Layer::read_java, &bytes).unwrap(), expected);
+        assert_eq!(read(Layer::read_kcat, &bytes).unwrap(), expected);
+    }
+    assert_eq!(read(Layer::read_java, b"acks=1\nclient.id=tape\\").unwrap(), expected);
+}
+
+#[test]
+fn a_bad_file_is_refused_by_line_or_by_limit() {
+    let message = |reader, bytes: &[u8]| read(reader, bytes).unwrap_err().to_string();
+    assert!(message(Layer::read_java, b"a=1\nb=C:\\users\n").contains(r"line 2: \u must"));
+    assert!(message(Layer::read_kcat, b"a=1\n\nb 2\n").contains("line 3: expected key=value"));
+    assert!(message(Layer::read_kcat, b"a=\xfc").contains("line 1: the line is not UTF-8"));
+    assert!(message(Layer::read_java, b"a\0=\0").contains("not a text file"));
+    assert!(message(Layer::read_java, &vec![b'#'; (1 << 20) + 1]).contains("limit of 1 MiB"));
+}
+
+#[test]
+fn both_families_of_names_set_the_same_things() {
+    #[rustfmt::skip]
+    let families = [
+        ["bootstrap.servers=PLAINTEXT://A, [::1]:1", "acks=1", "compression.type=zstd", "request.timeout.ms=900",
+            "delivery.timeout.ms=7", "fetch.max.wait.ms=8", "max.partition.fetch.bytes=9", "max.request.size=10"],
+        ["metadata.broker.list=a:9092,[::1]:1,", "topic.request.required.acks=1", "compression.codec=ZSTD",
+            "socket.timeout.ms=900", "message.timeout.ms=7", "fetch.wait.max.ms=8", "fetch.message.max.bytes=9",
+            "message.max.bytes=10"],
+    ];
+    for pairs in families {
+        let settings = settings(&pairs).unwrap();
+        assert_eq!(settings.bootstrap_servers, ["a:9092", "[::1]:1"]);
+        assert_eq!((settings.acks_from_all, settings.compression), (false, Some(Codec::Zstd)));
+        let timeouts = [settings.request_timeout, settings.patience, settings.fetch_max_wait];
+        assert_eq!(timeouts.map(|timeout| timeout.as_millis()), [900, 7, 8]);
+        assert_eq!((settings.partition_fetch_max_bytes, settings.max_request_bytes), (9, Some(10)));
+    }
+}
+
+#[test]
+fn the_stronger_layer_wins_under_whichever_name() {
+    let jaas = layer(&["sasl.jaas.config=PlainLoginModule required username=file password=filed;"]);
+    let base = layer(&["security.protocol=sasl_plaintext", "sasl.mechanisms=plain", "sasl.username=env"]);
+    let password = layer(&["sasl.password= typed ", "sasl.mechanism=SCRAM-SHA-256"]);
+    let settings = Settings::from_layers(&[base.clone(), jaas.clone(), password.clone()]).unwrap();
+    assert_eq!(login(&settings), ["SCRAM-SHA-256", "file", " typed "]);
+    assert_eq!(login(&Settings::from_layers(&[password, jaas, base]).unwrap()), ["PLAIN", "env", "filed"]);
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_by_name() {
+    let (tls, sasl) = ("security.protocol=SSL", "security.protocol=SASL_PLAINTEXT");
+    let cases: [(&[&str], &str); 21] = [
+        (&["acks=0"], "here: acks=0: not supported"),
+        (&["isolation.level=read_uncommitted"], "isolation.level=read_uncommitted: ktape reads only committed"),
+        (&["compression.type=brotli"], "compression.type=brotli"),
+        (&["request.timeout.ms=soon"], "request.timeout.ms=soon: expected a whole number"),
+        (&["interceptor.classes=a.B"], "interceptor.classes"),
+        (&["bootstrap.servers="], "expected HOST:PORT"),
+        (&["bootstrap.servers=a:99999"], "expected HOST:PORT"),
+        (&["bootstrap.servers=me:hunter2@a:1"], "expected HOST:PORT"),
+        (&["bootstrap.servers=SASL_SSL://a:1"], "set security.protocol=SASL_SSL"),
+        (&["security.protocol=SASL_PLAIN"], "SASL_SSL (a login over TLS) or SASL_PLAINTEXT"),
+        (&["security.protocol="], "security.protocol"),
+        (&["security.protocol=SSL sasl.password=hunter2"], "security.protocol: not supported"),
+        (&["sasl.password=hunter2"], "sasl.password: this needs security.protocol"),
+        (&[sasl, "sasl.mechanism=GSSAPI"], "sasl.mechanism=GSSAPI: not supported; use one of PLAIN, SCRAM"),
+        (&[sasl, "sasl.mechanism=PLAIN", "sasl.username=a"], "needs a password"),
+        (&[sasl, "config.providers=env", "sasl.password=${env:hunter2}"], "cannot run config.providers"),
+        (&[tls, "ssl.crl.location=revoked.pem"], "ssl.crl.location: ktape cannot honour"),
+        (&[tls, "ssl.keystore.pasword=hunter2"], "ssl.keystore.pasword: ktape cannot honour"),
+        (&[tls, "ssl.enabled.protocols=TLSv1.1"], "ktape speaks TLSv1.2 and TLSv1.3"),
+        (&[tls, "ssl.keystore.type=PKCS11"], "ssl.keystore.type=PKCS11"),
+        (&[tls, "ssl.key.location=-----BEGIN PRIVATE KEY----- hunter2"], "expected a file's path"),
+    ];
+    for (pairs, expected) in cases {
+        let error = settings(pairs).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Usage, "{error}");
+        assert!(error.to_string().contains(expected) && !error.to_string().contains(SECRET), "{error}");
+    }
+}
+
+#[test]
+fn harmless_keys_change_nothing() {
+    let harmless = ["linger.ms=5", "group.id=g", "isolation.level=READ_COMMITTED", "sasl.kerberos.service.name=kafka"];
+    assert_eq!(format!("{:?}", settings(&harmless).unwrap()), format!("{:?}", settings(&[]).unwrap()));
+}
+
+#[test]
+fn jaas_takes_javas_quotes_escapes_and_comments() {
+    let line = r#"a.ScramLoginModule /* x* */ Required username = 'o"b' password="\101\t\\\q//"; // old"#;
+    assert_eq!(login(&with_jaas(line).unwrap()), ["PLAIN", "o\"b", "A\t\\q//"]);
+}
+
+#[test]
+fn a_bad_jaas_line_is_explained_but_not_shown() {
+    for (line, expected) in [
+        (r#"PlainLoginModule required username="a" password="hunter2;"#, "not closed"),
+        (r#"PlainLoginModule required username="a" password="x"hunter2";"#, "not closed"),
+        ("PlainLoginModule required username=a password=x hunter2;", "expected MODULE"),
+        ("PlainLoginModule username=a password=hunter2;", "expected MODULE"),
+        ("PlainLoginModule required password=hunter2;", "no username"),
+        ("Krb5LoginModule required keyTab=hunter2;", "login module is not supported"),
+        ("ScramLoginModule required username=a password=hunter2 tokenauth=true;", "delegation tokens"),
+    ] {
+        let message = with_jaas(line).unwrap_err().to_string();
+        assert!(message.contains(expected) && !message.contains(SECRET), "{message}");
+    }
+}
+
+#[test]
+fn scram_refuses_a_broker_that_weakens_it_or_cannot_prove_itself() {
+    let login = Login { mechanism: "SCRAM-SHA-256", username: "a".into(), password: SECRET.into() };
+    let challenged = |iterations: u32| {
+        let mut exchange = login.start().unwrap();
+        let first = String::from_utf8(exchange.step(None).unwrap().message).unwrap();
+        let challenge = format!("r={}more,s=c2FsdA==,i={iterations}", first.strip_prefix("n,,n=a,r=").unwrap());
+        exchange.step(Some(challenge.as_bytes())).map(|_| exchange)
+    };
+    assert!(challenged(1).is_err() && challenged(u32::MAX).is_err());
+    assert!(challenged(4096).unwrap().step(Some(b"v=c2FsdA==")).is_err());
+}
