@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: installs what they need and the machine lacks.
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/ktape
+
+die() { echo "${0##*/}: $*" >&2; exit 125; }
+
+# need_packages WHAT=PACKAGE...: WHAT is a command, or a pattern of files that starts with a slash.
+need_packages() {
+  local need what
+  local -a missing=() sudo=()
+  for need; do
+    what=${need%=*}
+    if [[ $what == /* ]]; then compgen -G "$what"; else command -v "$what"; fi >/dev/null || missing+=("${need#*=}")
+  done
+  ((${#missing[@]})) || return 0
+  command -v apt-get >/dev/null || die "install your system's equivalents of these Debian packages: ${missing[*]}"
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "as root, run: apt-get install ${missing[*]}"
+    sudo=(sudo)
+  fi
+  echo "${0##*/}: installing ${missing[*]}" >&2
+  "${sudo[@]}" apt-get update -qq >&2
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
+}
+
+need_build_tools() {
+  command -v cargo >/dev/null || die "install Rust first: https://rustup.rs"
+  need_packages cc=build-essential c++=build-essential make=build-essential perl=perl pkg-config=pkg-config
+}
+
+# For tools/kafka, tools/topics and tools/s3. The last fetches SeaweedFS itself.
+need_servers() {
+  need_packages javac=default-jdk-headless mvn=maven openssl=openssl curl=curl python3=python3
+  command -v weed >/dev/null || command -v micromamba >/dev/null || [[ -d ${cache%/*}/seaweedfs ]] ||
+    die "the S3 server is missing: put SeaweedFS's weed on the PATH, or micromamba to fetch it from conda-forge"
+}
+
+# For tools/virtual-audio.
+need_sound() {
+  need_packages pulseaudio=pulseaudio pactl=pulseaudio-utils \
+    '/usr/lib*/*/alsa-lib/libasound_module_pcm_pulse.so=libasound2-plugins'
+}
+
+# Puts a Python with scripts/requirements.txt first on the PATH.
+need_python() {
+  local venv=$cache/venv wanted=${BASH_SOURCE[0]%/*}/requirements.txt
+  if ! cmp -s "$wanted" "$venv/requirements.txt"; then
+    python3 -c 'import ensurepip' 2>/dev/null || need_packages '/usr/lib/python3*/ensurepip=python3-venv'
+    python3 -m venv "$venv"
+    "$venv/bin/pip" install -q --disable-pip-version-check -r "$wanted" >&2
+    cp "$wanted" "$venv/requirements.txt"
+  fi
+  PATH=$venv/bin:$PATH
+}

@@ -1,0 +1,1 @@
+//! Bad input gets one clear message and the right exit status.

@@ -1,0 +1,1 @@
+//! Recording and playing while things break.

@@ -1,0 +1,1 @@
+//! kcr's command line and cassettes.

@@ -1,0 +1,26 @@
+//! End-to-end tests: the `ktape` binary against real servers, judged by Apache Kafka's Java client.
+//!
+//! `scripts/test` starts the servers and runs them. `support` is the harness; every other module is one subject.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "this is how a test fails")]
+
+#[allow(dead_code, unused_imports)]
+mod support;
+
+mod audio;
+mod backup;
+mod bad_input;
+mod cat;
+mod connect;
+mod controls;
+mod count;
+mod demo;
+mod export;
+mod faults;
+mod info;
+mod kcr;
+mod metrics;
+mod play;
+mod record;
+mod security;
+mod send;

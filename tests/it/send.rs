@@ -1,0 +1,1 @@
+//! `ktape send`.

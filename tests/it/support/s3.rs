@@ -1,0 +1,34 @@
+//! The real S3 server of `tools/s3`.
+
+use super::{HttpProxy, Ktape, unique, variable};
+
+/// How to reach it.
+pub struct S3 {
+    pub endpoint: String,
+    pub bucket: String,
+}
+
+/// The server that all tests share.
+pub fn s3() -> S3 {
+    variable("S3_PID"); // without it, the other variables may be someone's real account
+    S3 { endpoint: variable("AWS_ENDPOINT_URL"), bucket: variable("S3_BUCKET") }
+}
+
+impl S3 {
+    /// An `s3://` URL that no other test uses.
+    pub fn url(&self, label: &str) -> String {
+        format!("s3://{}/{}", self.bucket, unique(label))
+    }
+
+    /// A new proxy in front of the server.
+    pub fn proxy(&self) -> HttpProxy {
+        HttpProxy::start(&self.endpoint)
+    }
+}
+
+impl Ktape {
+    /// Gives it the server's keys, and this endpoint: the server's or a proxy's.
+    pub fn with_s3(self, endpoint: &str) -> Self {
+        self.s3_at(endpoint, &variable("AWS_ACCESS_KEY_ID"), &variable("AWS_SECRET_ACCESS_KEY"))
+    }
+}
