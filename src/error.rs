@@ -19,6 +19,8 @@ pub enum ErrorKind {
     Broker(i16),
     /// Playback fell further behind than allowed.
     Lagged,
+    /// The work was stopped before it had begun.
+    Interrupted,
     /// Whoever read our output has gone.
     ClosedPipe,
 }

@@ -11,5 +11,7 @@ pub mod deck;
 mod error;
 pub mod flow;
 pub mod kafka;
+mod topic;
 
 pub use error::{At, Error, ErrorKind, Result};
+pub use topic::{MAX_PARTITIONS, TopicConfig, check_topic_name};

@@ -33,7 +33,10 @@ impl BatchBuilder {
         }
         let delta = record.offset.checked_sub(self.base_offset).and_then(|delta| i32::try_from(delta).ok());
         let delta = delta.filter(|delta| self.is_empty() || *delta > self.last_offset_delta);
-        self.append(record, delta.ok_or_else(|| Error::failed(format_args!("offset {} is out of order", record.offset)))?);
+        self.append(
+            record,
+            delta.ok_or_else(|| Error::failed(format_args!("offset {} is out of order", record.offset)))?,
+        );
         Ok(())
     }
 
@@ -132,7 +135,7 @@ mod tests {
         }
 
         #[test]
-        fn a_flipped_bit_after_the_leader_epoch_is_noticed(records in any_records(), at: prop::sample::Index, bit in 0..8) {
+        fn a_flipped_bit_after_the_leader_epoch_is_noticed(records in any_records(), at: prop::sample::Index, bit in 0..8_u8) {
             let mut bytes = batch_of(&records, Codec::None).bytes().to_vec();
             let at = frame::MAGIC + at.index(bytes.len() - frame::MAGIC);
             bytes[at] ^= 1 << bit;

@@ -53,7 +53,9 @@ impl Batch {
     pub fn split_from(log: &mut Bytes) -> Result<Option<Self>> {
         let Some(&magic) = log.get(MAGIC) else { return Ok(None) };
         if magic != 2 {
-            return Err(Error::failed(format_args!("the batch has message format {magic}; only 2 (Kafka 0.11) is read")));
+            return Err(Error::failed(format_args!(
+                "the batch has message format {magic}; only 2 (Kafka 0.11) is read"
+            )));
         }
         let size = u32::from_be_bytes(field(log, LENGTH)) as usize + LEADER_EPOCH;
         if !(HEADER_BYTES..=MAX_BATCH_BYTES).contains(&size) {
@@ -212,6 +214,13 @@ pub(super) fn set<const N: usize>(header: &mut [u8], at: usize, value: [u8; N]) 
 /// CRC-32C, the checksum of batches and of everything in a cassette.
 pub(crate) fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
+}
+
+/// The CRC-32C of pieces laid end to end.
+pub(crate) fn crc32c_of(pieces: &[Bytes]) -> u32 {
+    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
+    pieces.iter().for_each(|piece| digest.update(piece));
+    digest.finalize() as u32
 }
 
 #[cfg(test)]

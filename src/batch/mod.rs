@@ -1,6 +1,7 @@
 //! Kafka's record batches (magic 2): header, checksum, records and codecs. No I/O.
 
 mod builder;
+mod chunk;
 mod codec;
 mod frame;
 mod partition;
@@ -11,13 +12,14 @@ pub(crate) mod testing;
 mod varint;
 
 pub use builder::BatchBuilder;
+pub use chunk::{Chunk, Loss, LossCause};
 pub use codec::Codec;
 pub(crate) use codec::{zstd_compress, zstd_decompress};
 pub use frame::{Batch, HEADER_BYTES};
-pub(crate) use frame::{Stamp, crc32c};
+pub(crate) use frame::{Stamp, crc32c, crc32c_of};
 pub use partition::{TopicPartition, partition_for_key};
 pub use record::{Headers, OwnedRecord, Record, Records, Unpacked};
-pub(crate) use reshape::{Demands, fit, merge_front, room_for, trim};
+pub(crate) use reshape::{Demands, first_records, fit, merge_front, room_for, trim};
 
 /// The most that one batch may hold, packed or unpacked.
 pub const MAX_BATCH_BYTES: usize = 256 << 20;

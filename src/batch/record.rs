@@ -162,7 +162,13 @@ impl<'a> Records<'a> {
         let (key, value) = (varint::take_bytes(&mut body)?, varint::take_bytes(&mut body)?);
         let headers = Headers { count: varint::take(&mut body)?.try_into().ok()?, encoded: body };
         let timestamp_ms = self.batch.log_append_time.unwrap_or(own_timestamp);
-        (headers.iter().count() == headers.count as usize).then_some(Record { offset, timestamp_ms, key, value, headers })
+        (headers.iter().count() == headers.count as usize).then_some(Record {
+            offset,
+            timestamp_ms,
+            key,
+            value,
+            headers,
+        })
     }
 }
 

@@ -66,6 +66,21 @@ pub(crate) fn trim(batch: Batch, offsets: &Range<i64>) -> Result<Option<Batch>> 
     builder.finish(batch.codec())
 }
 
+/// The batches that hold the first `count` records, with the last one cut to fit.
+pub(crate) fn first_records(batches: Vec<Batch>, mut count: u64) -> Result<Vec<Batch>> {
+    let mut kept = Vec::new();
+    for batch in batches {
+        let Some(left) = count.checked_sub(batch.record_count().into()) else {
+            let first_unwanted = batch.unpack()?.records().nth(count as usize).transpose()?.map(|record| record.offset);
+            kept.extend(trim(batch, &(0..first_unwanted.unwrap_or(0)))?);
+            break;
+        };
+        count = left;
+        kept.push(batch);
+    }
+    Ok(kept)
+}
+
 /// Appends batches that a broker will take for `batch`. On a refusal, `out` still gets the records before it.
 pub(crate) fn fit(batch: Batch, demands: &Demands, out: &mut Vec<Batch>) -> Result<()> {
     let codec = demands.codec.unwrap_or(batch.codec());
@@ -182,7 +197,8 @@ mod tests {
     fn a_refused_record_is_named_and_those_before_it_go_on() {
         let large = OwnedRecord { value: Some(vec![7; 500]), ..numbered(2) };
         let keyless = OwnedRecord { key: None, ..numbered(2) };
-        for (bad, cause) in [(large, "offset 2: the record is too large"), (keyless, "offset 2: the record has no key")] {
+        for (bad, cause) in [(large, "offset 2: the record is too large"), (keyless, "offset 2: the record has no key")]
+        {
             let batch = batch_of(&[numbered(0), numbered(1), bad, numbered(3)], Codec::None);
             let (out, outcome) = fitted(batch, Demands { max_batch_bytes: 400, keys: true, ..EASY });
             assert!(outcome.unwrap_err().to_string().starts_with(cause));

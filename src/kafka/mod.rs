@@ -1,5 +1,25 @@
 //! A Kafka client that moves whole batches.
 
+mod api;
+mod cluster;
+mod connection;
+mod coordinator;
+mod embedded;
+mod fetcher;
+mod groups;
+mod link;
+mod offsets;
+mod producer;
+mod retry;
+mod router;
 pub mod settings;
+mod topics;
 
+pub use cluster::{Cluster, Topic};
+pub use embedded::EmbeddedCluster;
+pub(crate) use fetcher::{Assignment, Fetcher};
+pub(crate) use groups::{Committed, Group};
+pub(crate) use offsets::Mark;
+pub(crate) use producer::{Ack, OnAck, Outgoing, Producer, ProducerOptions};
 pub use settings::Settings;
+pub use topics::NewTopic;

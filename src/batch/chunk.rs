@@ -1,0 +1,93 @@
+//! What sources yield: a run of one partition's batches, and word of what is missing.
+
+use std::fmt;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Batch, TopicPartition};
+
+/// The next batches of one partition.
+#[derive(Clone, Debug)]
+pub struct Chunk {
+    /// Whose they are.
+    pub partition: TopicPartition,
+    /// Committed data, in order. There may be none, when only markers or aborted batches were passed.
+    pub batches: Vec<Batch>,
+    /// Where reading goes on.
+    pub next_offset: i64,
+    /// The leader epoch of the last batch that was passed, if known.
+    pub leader_epoch: Option<i32>,
+    /// Records that the source no longer has. Such a chunk has no batches.
+    pub loss: Option<Loss>,
+}
+
+impl Chunk {
+    /// Batches with nothing else to say about them.
+    pub fn new(partition: TopicPartition, batches: Vec<Batch>, next_offset: i64) -> Self {
+        Self { partition, batches, next_offset, leader_epoch: None, loss: None }
+    }
+
+    /// How many records its batches hold.
+    pub fn record_count(&self) -> u64 {
+        self.batches.iter().map(|batch| u64::from(batch.record_count())).sum()
+    }
+
+    /// The size of its batches.
+    pub fn size(&self) -> usize {
+        self.batches.iter().map(Batch::size).sum()
+    }
+}
+
+/// Offsets whose records could not be had.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Loss {
+    /// The first of them.
+    pub from: i64,
+    /// The offset after the last. Equal to `from` when the extent is unknown.
+    pub until: i64,
+    /// What happened to them.
+    pub cause: LossCause,
+}
+
+/// Why records could not be had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LossCause {
+    /// Retention, or a request, deleted them before they were read.
+    Deleted,
+    /// The log was cut back after they were read, so other records now have their offsets.
+    Truncated,
+    /// The topic was deleted, and perhaps made again.
+    TopicGone,
+    /// A compacted topic was left for longer than it keeps tombstones.
+    TombstonesExpired,
+    /// A file ends in the middle of a record.
+    CutOff,
+}
+
+impl Loss {
+    /// The loss of these offsets.
+    pub fn new(offsets: Range<i64>, cause: LossCause) -> Self {
+        Self { from: offsets.start, until: offsets.end, cause }
+    }
+}
+
+impl fmt::Display for Loss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.until > self.from {
+            write!(f, "offsets {} to {}: ", self.from, self.until - 1)?;
+        } else {
+            write!(f, "from offset {}: ", self.from)?;
+        }
+        f.write_str(match self.cause {
+            LossCause::Deleted => "deleted at the source before they were read",
+            LossCause::Truncated => {
+                "the source's log was truncated after they were read, and now has other records there"
+            }
+            LossCause::TopicGone => "the topic was deleted or re-created",
+            LossCause::TombstonesExpired => "left for longer than the topic keeps tombstones, so some may be missing",
+            LossCause::CutOff => "the file ends in the middle of a record",
+        })
+    }
+}

@@ -1,0 +1,61 @@
+//! Reaches the broker that is in charge of a consumer group or a transactional id.
+
+use kafka_protocol::messages::FindCoordinatorRequest;
+
+use super::Cluster;
+use super::api::{Api, api, check_explained, text};
+use super::cluster::address;
+use super::link::Link;
+use super::retry::Retry;
+use crate::Result;
+
+api!(FindCoordinatorRequest, 1..=3);
+
+/// What is coordinated. The numbers are Kafka's key types.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Subject {
+    Group = 0,
+    Transaction = 1,
+}
+
+#[derive(Debug)]
+pub(crate) struct Coordinator {
+    cluster: Cluster,
+    lookup: FindCoordinatorRequest,
+    link: Option<Link>,
+}
+
+impl Coordinator {
+    pub fn new(cluster: &Cluster, subject: Subject, id: &str) -> Self {
+        let lookup = FindCoordinatorRequest::default().with_key(text(id)).with_key_type(subject as i8);
+        Self { cluster: cluster.clone(), lookup, link: None }
+    }
+
+    /// Sends the request until `read` accepts its answer, under the retry policy.
+    pub async fn ask<R: Api + Clone, T>(&mut self, request: R, read: impl Fn(R::Response) -> Result<T>) -> Result<T> {
+        let mut retry = Retry::default();
+        loop {
+            match self.ask_once(request.clone(), &read).await {
+                Ok(value) => return Ok(value),
+                Err(error) => tokio::time::sleep(self.cluster.wait_after(error, &mut retry)?).await,
+            }
+        }
+    }
+
+    /// Sends the request at most once. After any failure, the coordinator is looked up afresh.
+    pub async fn ask_once<R: Api, T>(&mut self, request: R, read: impl Fn(R::Response) -> Result<T>) -> Result<T> {
+        let link = match self.link.take() {
+            Some(link) => link,
+            None => self.find().await?,
+        };
+        let value = read(link.send(request).await?)?;
+        self.link = Some(link);
+        Ok(value)
+    }
+
+    async fn find(&self) -> Result<Link> {
+        let found = self.cluster.ask_any(self.lookup.clone()).await?;
+        check_explained(found.error_code, found.error_message.as_ref())?;
+        Ok(self.cluster.link(&address(&found.host, found.port)))
+    }
+}

@@ -1,0 +1,90 @@
+//! A consumer group seen from outside: its members and its committed offsets.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
+use kafka_protocol::messages::{GroupId, ListGroupsRequest, OffsetCommitRequest, OffsetFetchRequest};
+
+use super::Cluster;
+use super::api::{api, by_topic, check, text};
+use super::coordinator::{Coordinator, Subject};
+use crate::batch::TopicPartition;
+use crate::{At, Result};
+
+api!(ListGroupsRequest, 4..=5);
+api!(OffsetFetchRequest, 7..=7);
+api!(OffsetCommitRequest, 2..=8);
+
+/// A group's position in one partition.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Committed {
+    /// The next offset to read.
+    pub offset: i64,
+    pub metadata: String,
+}
+
+#[derive(Debug)]
+pub(crate) struct Group {
+    id: GroupId,
+    coordinator: Coordinator,
+}
+
+impl Group {
+    pub fn new(cluster: &Cluster, id: &str) -> Self {
+        Self { id: text(id).into(), coordinator: Coordinator::new(cluster, Subject::Group, id) }
+    }
+
+    /// All its offsets, once no open transaction is about to change them.
+    pub async fn offsets(&mut self) -> Result<BTreeMap<TopicPartition, Committed>> {
+        let request =
+            OffsetFetchRequest::default().with_group_id(self.id.clone()).with_topics(None).with_require_stable(true);
+        let offsets = self.coordinator.ask(request, |response| {
+            check(response.error_code)?;
+            let mut offsets = BTreeMap::new();
+            for topic in response.topics {
+                for answer in topic.partitions {
+                    let partition = TopicPartition::new(topic.name.as_str(), answer.partition_index);
+                    check(answer.error_code).at(&partition)?;
+                    if answer.committed_offset >= 0 {
+                        let metadata = answer.metadata.unwrap_or_default().to_string();
+                        offsets.insert(partition, Committed { offset: answer.committed_offset, metadata });
+                    }
+                }
+            }
+            Ok(offsets)
+        });
+        offsets.await.at(format_args!("group {}", self.id.as_str()))
+    }
+
+    /// Commits offsets without being a member, which a broker allows only while the group has none.
+    pub async fn commit(&mut self, offsets: &BTreeMap<TopicPartition, Committed>) -> Result<()> {
+        let entries = offsets.iter().map(|(partition, committed)| {
+            let entry = OffsetCommitRequestPartition::default()
+                .with_partition_index(partition.index)
+                .with_committed_offset(committed.offset)
+                .with_committed_metadata(Some(text(&committed.metadata)));
+            (partition, entry)
+        });
+        let topics = by_topic(entries)
+            .map(|(name, entries)| OffsetCommitRequestTopic::default().with_name(name).with_partitions(entries));
+        let request = OffsetCommitRequest::default().with_group_id(self.id.clone()).with_topics(topics.collect());
+        let committed = self.coordinator.ask(request, |response| {
+            response.topics.iter().flat_map(|topic| &topic.partitions).try_for_each(|answer| check(answer.error_code))
+        });
+        committed.await.at(format_args!("committing for the group {}", self.id.as_str()))
+    }
+
+    /// Whether any consumer belongs to it now.
+    pub async fn has_members(&mut self) -> Result<bool> {
+        let request = ListGroupsRequest::default();
+        let id = self.id.clone();
+        // DescribeGroups would call a group of the newer consumer protocol dead; the list knows both kinds.
+        let live = self.coordinator.ask(request, |response| {
+            check(response.error_code)?;
+            let mut states =
+                response.groups.iter().filter(|group| group.group_id == id).map(|group| group.group_state.as_str());
+            Ok(states.any(|state| !["Empty", "Dead"].contains(&state)))
+        });
+        live.await.at(format_args!("group {}", self.id.as_str()))
+    }
+}
