@@ -1,1 +1,29 @@
-//! The cassette format and its stores.
+//! The cassette format (see `docs/cassette.md`), its stores, and the open formats beside it.
+
+pub(crate) mod avro;
+mod catalog;
+mod chain;
+mod documents;
+pub mod jsonl;
+pub(crate) mod kcr;
+mod layout;
+mod recovery;
+mod reel;
+mod seal;
+mod segment;
+mod store;
+mod tally;
+#[cfg(test)]
+mod tests;
+mod track;
+mod traffic;
+mod writer;
+
+pub use catalog::{Cassette, RecordedTopic};
+pub use documents::{FORMAT_VERSION, Origin, TopicDescription};
+pub(crate) use reel::Reel;
+pub use store::Store;
+pub use tally::Tally;
+pub use track::Track;
+pub use traffic::Traffic;
+pub(crate) use writer::{Opening, Writer};

@@ -1,0 +1,1 @@
+//! kcr's cassettes.

@@ -1,0 +1,115 @@
+//! Where a cassette's files are kept. Keys are paths inside the cassette, with `/` between their parts.
+
+mod folder;
+
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+
+use bytes::Bytes;
+
+use self::folder::Folder;
+use crate::{At, Error, Result};
+
+/// The place of one cassette, which need not exist yet. Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Store {
+    folder: Folder,
+}
+
+/// A file in a store.
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub key: String,
+    pub length: u64,
+}
+
+impl Store {
+    /// The store at a location that a user gave.
+    pub fn at(location: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { folder: Folder::new(location.as_ref()) })
+    }
+
+    /// The last part of its location.
+    pub fn name(&self) -> String {
+        self.folder.path("").file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// How a message should name one of its files.
+    pub(crate) fn show(&self, key: &str) -> String {
+        self.folder.path(key).display().to_string()
+    }
+
+    /// The files up to `depth` levels below a folder, in no order. A folder that is missing has none.
+    pub(crate) async fn list(&self, folder: &str, depth: usize) -> Result<Vec<Entry>> {
+        self.folder.list(folder, depth).await.at(self.show(folder))
+    }
+
+    /// Whether it holds anything at all, apart from hidden files.
+    pub(crate) async fn is_vacant(&self) -> Result<bool> {
+        self.folder.is_vacant().await.at(self)
+    }
+
+    /// A whole file, or nothing if there is none.
+    pub(crate) async fn read(&self, key: &str, limit_bytes: usize) -> Result<Option<Bytes>> {
+        let found = self.folder.read(key, 0..limit_bytes as u64 + 1).await.at(self.show(key))?;
+        if found.as_ref().is_some_and(|bytes| bytes.len() > limit_bytes) {
+            return Err(
+                Error::failed(format_args!("it is past the limit of {} MiB", limit_bytes >> 20)).at(self.show(key))
+            );
+        }
+        Ok(found)
+    }
+
+    /// Part of a file, which must hold all of it.
+    pub(crate) async fn read_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        let found = self.folder.read(key, range.clone()).await.at(self.show(key))?;
+        let whole = found.filter(|bytes| range.start + bytes.len() as u64 == range.end);
+        whole.ok_or_else(|| Error::failed("the file is missing or cut short")).at(self.show(key))
+    }
+
+    /// Writes a whole file. It appears at once and entire, and is durable when this returns.
+    pub(crate) async fn put(&self, key: &str, bytes: Vec<u8>) -> Result<()> {
+        self.folder.put(key, bytes).await.at(self.show(key))
+    }
+
+    /// Starts a file that is written piece by piece.
+    pub(crate) fn create(&self, key: String) -> Upload {
+        Upload { store: self.clone(), key, written_bytes: 0, synced_bytes: 0 }
+    }
+}
+
+impl fmt::Display for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.folder.path("").display().fmt(f)
+    }
+}
+
+/// A file being written. It holds no descriptor between writes, so there may be thousands.
+#[derive(Debug)]
+pub(crate) struct Upload {
+    store: Store,
+    key: String,
+    written_bytes: u64,
+    synced_bytes: u64,
+}
+
+impl Upload {
+    /// Syncing as we go keeps the disk busy during the fetching, rather than after it.
+    const SYNC_EVERY_BYTES: u64 = 4 << 20;
+
+    pub async fn append(&mut self, pieces: Vec<Bytes>) -> Result<()> {
+        let is_new = self.written_bytes == 0;
+        self.written_bytes += pieces.iter().map(|piece| piece.len() as u64).sum::<u64>();
+        let sync = self.written_bytes - self.synced_bytes >= Self::SYNC_EVERY_BYTES;
+        if sync {
+            self.synced_bytes = self.written_bytes;
+        }
+        self.store.folder.append(&self.key, pieces, is_new, sync).await.at(self.store.show(&self.key))
+    }
+
+    /// Makes the file durable.
+    pub async fn finish(self) -> Result<()> {
+        self.store.folder.append(&self.key, Vec::new(), false, true).await.at(self.store.show(&self.key))
+    }
+}

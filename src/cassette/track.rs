@@ -1,0 +1,73 @@
+//! One partition's tape.
+
+use std::ops::Range;
+
+use super::Tally;
+use super::segment::{Place, Segment};
+use crate::batch::{Loss, TopicPartition};
+use crate::{At, Result};
+
+/// The recorded stretch of one partition, or a window on it.
+#[derive(Clone, Debug)]
+pub struct Track {
+    pub(super) place: Place,
+    /// In order, and without overlap.
+    pub(super) segments: Vec<Segment>,
+    /// The offsets that it covers, holes and all.
+    pub offsets: Range<i64>,
+    /// What the source had lost by the time that it was recorded.
+    pub losses: Vec<Loss>,
+    pub(crate) sealed: Sealed,
+}
+
+/// The end of a partition's chain of seals, from where recording goes on.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Sealed {
+    pub until: i64,
+    pub leader_epoch: Option<i32>,
+}
+
+impl Track {
+    /// Whose tape it is.
+    pub fn partition(&self) -> &TopicPartition {
+        &self.place.partition
+    }
+
+    /// What it holds.
+    pub fn tally(&self) -> Tally {
+        self.segments.iter().map(|segment| segment.tally).sum()
+    }
+
+    /// The part within `offsets`.
+    pub async fn narrowed(&self, offsets: Range<i64>) -> Result<Self> {
+        let start = offsets.start.clamp(self.offsets.start, self.offsets.end);
+        let within = start..offsets.end.clamp(start, self.offsets.end);
+        let mut segments = Vec::new();
+        for segment in &self.segments {
+            segments.extend(segment.narrowed(&self.place, &within).await?);
+        }
+        let touches =
+            |loss: &&Loss| loss.from < offsets.end && offsets.start < loss.until.max(loss.from.saturating_add(1));
+        let losses = self.losses.iter().filter(touches).cloned().collect();
+        Ok(Self { place: self.place.clone(), segments, offsets: within, losses, sealed: self.sealed })
+    }
+
+    /// The first offset whose record is from `time_ms` or later, or else the end.
+    pub async fn offset_at_time(&self, time_ms: i64) -> Result<i64> {
+        let reaches = |tally: &Tally| tally.latest_ms.unwrap_or(0) >= time_ms;
+        for segment in self.segments.iter().filter(|segment| reaches(&segment.tally)) {
+            for block in segment.blocks(&self.place).await?.iter().filter(|block| reaches(&block.tally)) {
+                let batches = segment.read(&self.place, &[*block], &segment.offsets).await?;
+                for batch in batches.iter().filter(|batch| batch.max_timestamp() >= time_ms) {
+                    for record in batch.unpack().at(self.partition())?.records() {
+                        let record = record.at(self.partition())?;
+                        if record.timestamp_ms >= time_ms {
+                            return Ok(record.offset);
+                        }
+                    }
+                }
+            }
+        }
+        Ok(self.offsets.end)
+    }
+}
