@@ -1,1 +1,7 @@
 //! The jobs of a tape deck.
+
+pub mod cat;
+pub mod export;
+pub mod play;
+pub mod record;
+pub mod send;

@@ -1,1 +1,35 @@
-//! Sources and sinks over topics and cassettes.
+//! Sources and sinks over topics and cassettes, and what lies between them: windows, pacing and counters.
+
+mod assignments;
+mod counters;
+mod input;
+mod job;
+mod pacer;
+mod schedule;
+mod sink;
+mod source;
+mod tape;
+mod tape_sink;
+mod target;
+mod timeline;
+mod topic_sink;
+mod topics;
+mod window;
+
+pub(crate) use assignments::assignments;
+pub use counters::{Counters, Lateness};
+pub use input::{Drafts, Input, LineKey};
+pub use job::{Ending, Job, Outcome};
+pub use pacer::{Control, Pace};
+pub(crate) use pacer::{Pacer, Verdict};
+pub(crate) use schedule::Schedule;
+pub(crate) use sink::Sink;
+pub use sink::{Destination, Timestamps};
+pub use source::Location;
+pub(crate) use source::Source;
+pub use tape::Tape;
+pub use target::{Creation, Target};
+pub(crate) use timeline::Timeline;
+pub(crate) use topic_sink::{Route, TopicSink};
+pub use topics::{Pattern, Renaming, TopicFilter, TopicMap};
+pub use window::{Position, Window, parse_duration};

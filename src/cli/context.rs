@@ -1,0 +1,76 @@
+//! What every verb is given: the way to its cluster, its job, and the global flags.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ktape::flow::Job;
+use ktape::kafka::Cluster;
+use ktape::{Error, ErrorKind, Result};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::connection::{ConnectionArgs, Role};
+use super::progress::Progress;
+use super::report::{self, Status};
+
+/// How long a stop may take before the user is told how to force it.
+const SLOW_STOP: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct OutputArgs {
+    /// Print the result as one JSON object
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+pub struct Context {
+    pub connection: ConnectionArgs,
+    pub json: bool,
+    /// The first Ctrl-C or SIGTERM stops it.
+    pub job: Job,
+}
+
+impl Context {
+    pub async fn start(connection: ConnectionArgs, output: OutputArgs) -> Result<Self> {
+        report::start_logging();
+        let job = Job::default();
+        stop_on_signals(&job)?;
+        Ok(Self { connection, json: output.json, job })
+    }
+
+    pub async fn cluster(&self, role: Role) -> Result<Cluster> {
+        self.unless_stopped(Cluster::connect(self.connection.settings(role)?)).await
+    }
+
+    /// Runs a step that leaves nothing to tidy up if Ctrl-C cuts it off.
+    pub async fn unless_stopped<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let interrupted = || Err(Error::new(ErrorKind::Interrupted, "interrupted"));
+        self.job.stop.run_until_cancelled(step).await.unwrap_or_else(interrupted)
+    }
+
+    /// Runs the job's work under a progress bar.
+    pub async fn with_progress<T>(&self, doing: &'static str, work: impl Future<Output = T>) -> T {
+        let _progress = Progress::show(doing, Arc::clone(&self.job.counters));
+        work.await
+    }
+}
+
+fn stop_on_signals(job: &Job) -> Result<()> {
+    let (mut interrupts, mut terminations) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let stop = job.stop.clone();
+    tokio::spawn(async move {
+        let mut next_signal = async || tokio::select! { _ = interrupts.recv() => {}, _ = terminations.recv() => {} };
+        next_signal().await;
+        stop.cancel();
+        // `timeout` and terminals may deliver one signal twice, so only a later one is a wish to quit.
+        let _ = tokio::time::timeout(SLOW_STOP, async {
+            loop {
+                next_signal().await
+            }
+        })
+        .await;
+        report::say("finishing what is under way; press Ctrl-C again to quit at once");
+        next_signal().await;
+        std::process::exit(Status::Interrupted as i32);
+    });
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! `ktape demo`: the real verbs' library calls, against an embedded cluster.
+
+mod traffic;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use ktape::batch::{OwnedRecord, Record, TopicPartition};
+use ktape::cassette::{Cassette, Store};
+use ktape::deck::cat::{CatOptions, cat};
+use ktape::deck::play::{Aim, PlayOptions, Playback};
+use ktape::deck::record::{RecordOptions, Recording};
+use ktape::deck::send::{SendOptions, send};
+use ktape::flow::{Destination, Job, Location, Pace, Position, Tape, Timestamps, TopicFilter, Window};
+use ktape::kafka::{Cluster, EmbeddedCluster};
+use ktape::{Error, Result};
+use serde_json::{Value, json};
+
+use super::{Context, Status, report, show};
+
+const SOURCE: &str = "orders";
+const COPY: &str = "orders-copy";
+const PARTITIONS: i32 = 3;
+const RATE: f64 = 2.0;
+const ON_A_REAL_CLUSTER: &str = "
+On a real cluster (add -b HOST:PORT if it is not on localhost:9092):
+   ktape record --topic orders --until now --cassette my-tape
+   ktape info my-tape
+   ktape play my-tape --topic orders-copy --create-topic --playback-rate 2";
+
+/// See ktape at work, with no broker
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  ktape demo\n  ktape demo README.md")]
+pub struct Args {
+    /// A text file whose lines become the records
+    file: Option<PathBuf>,
+}
+
+/// What the acts share.
+struct Stage<'a> {
+    context: &'a Context,
+    cluster: Cluster,
+    folder: &'a Path,
+    /// The result, for `--json`.
+    facts: Value,
+}
+
+pub async fn run(args: Args, context: &Context) -> Result<Status> {
+    let lines = traffic::lines(args.file.as_deref())?;
+    let embedded = EmbeddedCluster::start(&[(SOURCE, PARTITIONS), (COPY, PARTITIONS)])?;
+    let folder = tempfile::tempdir()?;
+    let mut stage = Stage { context, cluster: embedded.connect().await?, folder: folder.path(), facts: json!({}) };
+    context.unless_stopped(stage.replay(lines)).await?;
+    stage.tell(ON_A_REAL_CLUSTER)?;
+    if context.json {
+        report::result(stage.facts)?;
+    }
+    Ok(Status::Done)
+}
+
+impl Stage<'_> {
+    async fn replay(&mut self, lines: Vec<Vec<u8>>) -> Result<()> {
+        let options = SendOptions { key: None, headers: Vec::new(), timestamps: Timestamps::Original, in_order: false };
+        let destination = Destination::Topic(self.cluster.clone(), SOURCE.to_owned(), None);
+        let sent = send(traffic::shaped(lines), &destination, &options, &Job::default()).await?;
+        let records = show::counted(sent.records, "record");
+        self.tell(format_args!(
+            "1. Sent {records} to `{SOURCE}` on an embedded cluster: a trickle, a burst and a lull."
+        ))?;
+
+        let original = self.record(SOURCE).await?;
+        self.tell("2. Recorded them to a cassette.")?;
+        self.draw(&original, show::SPARKLINE_COLUMNS)?;
+
+        let options = PlayOptions { pace: Pace::Rate(RATE), ..PlayOptions::new(Aim::Topic(COPY.to_owned())) };
+        let (job, (_, no_controls)) = (Job::default(), tokio::sync::mpsc::unbounded_channel());
+        let played = Playback::prepare(&self.cluster, original.clone(), options).await?.run(&job, no_controls).await?;
+        let copy = self.record(COPY).await?;
+        self.tell(format_args!("3. Played it into `{COPY}` at {RATE}x, and recorded that too."))?;
+        let share = copy.tally().length().div_duration_f64(original.tally().length());
+        self.draw(&copy, (show::SPARKLINE_COLUMNS as f64 * share.min(2.0)).round() as usize)?;
+        if let Some(lateness) = job.counters.lateness() {
+            self.tell(format_args!(
+                "   99% of the records arrived within {} of when they were due.",
+                show::duration(lateness.p99)
+            ))?;
+        }
+        played.notes.iter().try_for_each(|note| self.tell(format_args!("   (Here {note}.)")))?;
+
+        if contents(&original).await? != contents(&copy).await? || copy.tally().records != sent.records {
+            return Err(Error::failed("the copy differs from the original"));
+        }
+        self.facts["records"] = sent.records.into();
+        self.facts["identical"] = true.into();
+        self.tell(format_args!("4. Compared them: all {records} are identical, in the same partitions and order."))
+    }
+
+    async fn record(&self, topic: &str) -> Result<Cassette> {
+        let store = Store::at(self.folder.join(topic))?;
+        let window = Window { until: Some(Position::End), ..Window::default() };
+        let options = RecordOptions { window, ..RecordOptions::new(TopicFilter::only(topic)) };
+        Recording::start(&self.cluster, &store, options).await?.run(&Job::default()).await?;
+        Tape::whole(store).open(&Window::default()).await
+    }
+
+    fn draw(&self, cassette: &Cassette, columns: usize) -> Result<()> {
+        let tally = cassette.tally();
+        let rhythm = cassette.topics.first().and_then(|topic| show::rhythm(&topic.traffic, &tally, columns));
+        self.tell(format_args!("   {}  {}", rhythm.unwrap_or_default(), show::duration(tally.length())))
+    }
+
+    fn tell(&self, text: impl std::fmt::Display) -> Result<()> {
+        if self.context.json { Ok(()) } else { report::result(text) }
+    }
+}
+
+/// Each partition's records, apart from their times.
+async fn contents(cassette: &Cassette) -> Result<BTreeMap<i32, Vec<OwnedRecord>>> {
+    let mut contents: BTreeMap<i32, Vec<OwnedRecord>> = BTreeMap::new();
+    let mut collect = |partition: &TopicPartition, record: &Record<'_>| {
+        contents.entry(partition.index).or_default().push(Record { timestamp_ms: 0, ..*record }.into());
+        Ok(())
+    };
+    cat(&Location::Tape(Tape::whole(cassette.store.clone())), &CatOptions::default(), &mut collect, &Job::default())
+        .await?;
+    Ok(contents)
+}

@@ -1,0 +1,14 @@
+//! `ktape export`.
+
+use ktape::{Error, Result};
+
+use super::{Context, Status};
+
+/// Not built yet
+#[derive(clap::Args)]
+#[command(hide = true, after_help = "ktape export")]
+pub struct Args {}
+
+pub async fn run(_: Args, _: &Context) -> Result<Status> {
+    Err(Error::usage("export is not built yet"))
+}

@@ -1,0 +1,126 @@
+//! `ktape info`.
+
+use ktape::Result;
+use ktape::cassette::{Cassette, RecordedTopic, Tally, Traffic};
+use ktape::flow::{Tape, Window};
+use serde_json::{Value, json};
+
+use super::args::TapeArgs;
+use super::{Context, Status, report, show};
+
+/// Describe a cassette, with no broker
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ktape info cassettes/orders-20260301-090000")]
+pub struct Args {
+    #[command(flatten)]
+    tape: TapeArgs,
+}
+
+pub async fn run(args: Args, context: &Context) -> Result<Status> {
+    describe(&args.tape.tape()?, context).await
+}
+
+pub async fn describe(tape: &Tape, context: &Context) -> Result<Status> {
+    let cassette = context.unless_stopped(tape.open(&Window::default())).await?;
+    if context.json {
+        report::result(as_json(&cassette))?;
+    } else {
+        for (label, text) in facts(&cassette) {
+            report::result(format_args!("{label:<11}{}", show::printable(text.as_bytes())))?;
+        }
+        print_topics(&cassette)?;
+    }
+    Ok(Status::Done)
+}
+
+fn facts(cassette: &Cassette) -> Vec<(&'static str, String)> {
+    let tally = cassette.tally();
+    let mut facts = vec![("cassette", cassette.store.to_string())];
+    facts.extend(cassette.origin.cluster_id.clone().map(|id| ("cluster", id)));
+    facts.extend([
+        ("topics", show::number(cassette.topics.len() as u64)),
+        ("partitions", show::number(cassette.tracks().count() as u64)),
+        ("records", show::number(tally.records)),
+        ("size", format!("{} of batches, stored in {}", show::size(tally.bytes), show::size(stored_bytes(cassette)))),
+    ]);
+    if let Some((earliest_ms, latest_ms)) = tally.earliest_ms.zip(tally.latest_ms) {
+        let (from, to, length) = (show::time(earliest_ms), show::time(latest_ms), show::duration(tally.length()));
+        facts.push(("time", format!("{from} to {to} ({length})")));
+    }
+    facts.extend(show::rhythm(&traffic(cassette), &tally, show::SPARKLINE_COLUMNS).map(|line| ("traffic", line)));
+    facts.extend(cassette.origin.header_timestamp.as_ref().map(|name| ("paced by", format!("the header {name}"))));
+    facts.extend(cassette.notes().into_iter().map(|note| ("note", note)));
+    facts.extend(cassette.losses().iter().map(|(partition, loss)| ("lost", format!("{partition}, {loss}"))));
+    facts
+}
+
+fn print_topics(cassette: &Cassette) -> Result<()> {
+    let width = cassette.topics.iter().map(|topic| topic.description.name.len()).fold("topic".len(), usize::max);
+    let row = |[name, partitions, records, size, traffic]: [&str; 5]| {
+        report::result(format!("{name:<width$}  {partitions:>10}  {records:>13}  {size:>11}  {traffic}").trim_end())
+    };
+    report::result("")?;
+    row(["topic", "partitions", "records", "size", if cassette.topics.len() > 1 { "traffic" } else { "" }])?;
+    let whole = cassette.tally();
+    for topic in &cassette.topics {
+        let (tally, partitions) = (topic.tally(), show::number(topic.tracks.len() as u64));
+        let rhythm = show::rhythm(&topic.traffic, &whole, 24).filter(|_| cassette.topics.len() > 1).unwrap_or_default();
+        row([&topic.description.name, &partitions, &show::number(tally.records), &show::size(tally.bytes), &rhythm])?;
+    }
+    Ok(())
+}
+
+fn as_json(cassette: &Cassette) -> Value {
+    let tally = cassette.tally();
+    let columns = |(earliest_ms, latest_ms)| traffic(cassette).columns(earliest_ms, latest_ms, show::SPARKLINE_COLUMNS);
+    with_tally(
+        tally,
+        json!({
+            "cassette": cassette.store.to_string(),
+            "cluster_id": cassette.origin.cluster_id,
+            "header_timestamp": cassette.origin.header_timestamp,
+            "closed": cassette.closed,
+            "partitions": cassette.tracks().count(),
+            "stored_bytes": stored_bytes(cassette),
+            "traffic": tally.earliest_ms.zip(tally.latest_ms).map(columns),
+            "topics": cassette.topics.iter().map(topic_as_json).collect::<Vec<_>>(),
+        }),
+    )
+}
+
+fn topic_as_json(topic: &RecordedTopic) -> Value {
+    let partitions = topic.tracks.iter().map(|track| {
+        let (partition, offsets) = (track.partition().index, &track.offsets);
+        with_tally(
+            track.tally(),
+            json!({"partition": partition, "from": offsets.start, "until": offsets.end, "losses": track.losses}),
+        )
+    });
+    with_tally(
+        topic.tally(),
+        json!({
+            "name": topic.description.name,
+            "stored_bytes": topic.stored_bytes,
+            "settings": topic.description.settings.values,
+            "partitions": partitions.collect::<Vec<_>>(),
+        }),
+    )
+}
+
+fn with_tally(tally: Tally, mut object: Value) -> Value {
+    object["records"] = tally.records.into();
+    object["bytes"] = tally.bytes.into();
+    object["earliest_ms"] = tally.earliest_ms.into();
+    object["latest_ms"] = tally.latest_ms.into();
+    object
+}
+
+fn traffic(cassette: &Cassette) -> Traffic {
+    let mut traffic = Traffic::default();
+    cassette.topics.iter().for_each(|topic| traffic.merge(&topic.traffic));
+    traffic
+}
+
+fn stored_bytes(cassette: &Cassette) -> u64 {
+    cassette.topics.iter().map(|topic| topic.stored_bytes).sum()
+}

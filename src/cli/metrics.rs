@@ -1,0 +1,1 @@
+//! Serves a job's counters to Prometheus.

@@ -1,0 +1,121 @@
+//! The command line: flags to typed options, one library call, and printing.
+
+mod args;
+mod audio;
+mod cat;
+mod connect;
+mod connection;
+mod context;
+mod count;
+mod demo;
+mod export;
+mod info;
+mod metrics;
+mod play;
+mod progress;
+mod prune;
+mod record;
+mod report;
+mod restore;
+mod send;
+mod show;
+mod verify;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use ktape::Result;
+
+use self::context::Context;
+use self::report::Status;
+
+const EXAMPLES: &str = "\
+Examples:
+  ktape demo
+  ktape record --topic orders --until now
+  ktape play cassettes/orders-20260301-090000 --topic orders-copy --playback-rate 2
+
+Exit status: 0 done, 1 failed, 2 wrong usage, 3 records were lost or skipped, 4 fell behind --max-lag, 130 interrupted.";
+
+/// A tape deck for Kafka: record topics, play them back in rhythm, and restore them after a disaster
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    verb: Verb,
+    #[command(flatten, next_help_heading = "Output")]
+    output: context::OutputArgs,
+    #[command(flatten, next_help_heading = "Connecting")]
+    connection: connection::ConnectionArgs,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    Demo(demo::Args),
+    Record(record::Args),
+    Play(play::Args),
+    Restore(restore::Args),
+    Info(info::Args),
+    Verify(verify::Args),
+    Prune(prune::Args),
+    Export(export::Args),
+    Cat(cat::Args),
+    Send(send::Args),
+    Count(count::Args),
+    Audio(audio::Args),
+    Connect(connect::Args),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  ktape completions bash > ~/.local/share/bash-completion/completions/ktape")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+pub fn main() -> ExitCode {
+    let Cli { verb, output, connection } = Cli::parse();
+    let status = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let status = runtime.block_on(async { run(verb, &Context::start(connection, output).await?).await });
+        // All that matters has been waited for; a name lookup that hangs should not hold up the exit.
+        runtime.shutdown_background();
+        status
+    });
+    ExitCode::from(status.unwrap_or_else(|error| report::failure(&error)) as u8)
+}
+
+async fn run(verb: Verb, context: &Context) -> Result<Status> {
+    match verb {
+        Verb::Demo(args) => demo::run(args, context).await,
+        Verb::Record(args) => record::run(args, context).await,
+        Verb::Play(args) => play::run(args, context).await,
+        Verb::Restore(args) => restore::run(args, context).await,
+        Verb::Info(args) => info::run(args, context).await,
+        Verb::Verify(args) => verify::run(args, context).await,
+        Verb::Prune(args) => prune::run(args, context).await,
+        Verb::Export(args) => export::run(args, context).await,
+        Verb::Cat(args) => cat::run(args, context).await,
+        Verb::Send(args) => send::run(args, context).await,
+        Verb::Count(args) => count::run(args, context).await,
+        Verb::Audio(args) => audio::run(args, context).await,
+        Verb::Connect(args) => connect::run(args, context).await,
+        Verb::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "ktape", &mut script);
+            report::result(String::from_utf8_lossy(&script).trim_end()).map(|()| Status::Done)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_are_consistent_and_every_verb_has_an_example() {
+        Cli::command().debug_assert();
+        for verb in Cli::command().get_subcommands() {
+            let after_help = verb.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(after_help.contains(&format!("ktape {}", verb.get_name())), "{}", verb.get_name());
+        }
+    }
+}

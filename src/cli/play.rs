@@ -1,0 +1,179 @@
+//! `ktape play`.
+
+use std::time::Duration;
+
+use ktape::deck::play::{Aim, Partitioning, PlayOptions, Playback, Repeat};
+use ktape::flow::{Pace, Renaming, TopicMap, parse_duration};
+use ktape::{Error, Result};
+use serde_json::json;
+
+use super::args::{CreateArgs, TapeArgs, TimestampsArg, WindowArgs, topic_name};
+use super::connection::Role;
+use super::{Context, Status, info, report, show};
+
+const EXAMPLES: &str = "\
+Examples:
+  ktape play cassettes/orders-20260301-090000 --topic orders-copy --playback-rate 2
+  ktape play monday --topic-map '*=staging.*' --create-topic --max-gap 5s
+  ktape play monday --topic load --records-per-second 50000 --duration 10m";
+
+/// Play a cassette into topics, in its original rhythm
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    tape: TapeArgs,
+    /// The topic to play into
+    #[arg(short, long, value_parser = topic_name, required_unless_present_any = ["topic_map", "info"])]
+    topic: Option<String>,
+    /// Where each of several topics goes; '*=staging.*' renames them all
+    #[arg(long, value_name = "OLD=NEW", conflicts_with = "topic")]
+    topic_map: Vec<Renaming>,
+    /// 2 is twice as fast; 0 or less is no waiting
+    #[arg(long, value_name = "RATE", default_value = "1", allow_negative_numbers = true, value_parser = finite)]
+    playback_rate: f64,
+    /// Send evenly at this rate, whatever the records' times
+    #[arg(long, value_name = "N", conflicts_with = "playback_rate", value_parser = positive)]
+    records_per_second: Option<f64>,
+    /// Play this many times; 0 loops until Ctrl-C
+    #[arg(
+        long,
+        visible_alias = "number-of-plays",
+        value_name = "N",
+        default_value = "1",
+        allow_negative_numbers = true
+    )]
+    number_of_runs: i64,
+    /// Loop for this much wall time, such as 90s or 1h30m
+    #[arg(long, conflicts_with = "number_of_runs", value_parser = parse_duration)]
+    duration: Option<Duration>,
+    /// Shorten every longer silence on the tape to this
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    max_gap: Option<Duration>,
+    /// Give up, with exit status 4, once a record is later than this
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    max_lag: Option<Duration>,
+    /// Set the pace by the epoch milliseconds in this header
+    #[arg(long, value_name = "NAME")]
+    header_timestamp: Option<String>,
+    /// Which time records are stamped with
+    #[arg(long, value_enum, ignore_case = true, default_value = "now")]
+    timestamps: TimestampsArg,
+    /// Which partition records go to
+    #[arg(long, value_enum, ignore_case = true, default_value = "same")]
+    partitioning: PartitioningArg,
+    /// Allow playing into the very topic that was recorded
+    #[arg(long)]
+    allow_source: bool,
+    /// After playing, stay alive until Ctrl-C
+    #[arg(long)]
+    pause: bool,
+    /// Describe the cassette and stop; needs no broker
+    #[arg(long)]
+    info: bool,
+    /// Run the checks and print the plan, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    window: WindowArgs,
+    #[command(flatten)]
+    create: CreateArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum PartitioningArg {
+    /// Its own, modulo the target's count
+    Same,
+    /// By its key, as Java's producer does
+    Key,
+}
+
+impl Args {
+    fn options(&self) -> Result<PlayOptions> {
+        Ok(PlayOptions {
+            aim: self.topic.clone().map_or_else(|| Aim::Map(TopicMap(self.topic_map.clone())), Aim::Topic),
+            window: self.window.window(),
+            pace: self.records_per_second.map_or(Pace::from_rate(self.playback_rate), Pace::PerSecond),
+            repeat: match (self.duration, self.number_of_runs) {
+                (Some(duration), _) => Repeat::For(duration),
+                (None, 0) => Repeat::Forever,
+                (None, runs) => Repeat::Times(runs.max(0).unsigned_abs()),
+            },
+            max_gap: self.max_gap,
+            max_lag: self.max_lag,
+            header_timestamp: self.header_timestamp.clone(),
+            timestamps: self.timestamps.into(),
+            partitioning: match self.partitioning {
+                PartitioningArg::Same => Partitioning::Same,
+                PartitioningArg::Key => Partitioning::Key,
+            },
+            creation: self.create.creation()?,
+            allow_source: self.allow_source,
+        })
+    }
+}
+
+pub async fn run(args: Args, context: &Context) -> Result<Status> {
+    let (tape, options) = (args.tape.tape()?, args.options()?);
+    if args.info {
+        return info::describe(&tape, context).await;
+    }
+    let cassette = context.unless_stopped(tape.open(&options.window)).await?;
+    let cluster = context.cluster(Role::Producer).await?;
+    let playback = context.unless_stopped(Playback::prepare(&cluster, cassette, options)).await?;
+    if args.dry_run {
+        return print_plan(&playback, context).await;
+    }
+    let (_buttons, controls) = tokio::sync::mpsc::unbounded_channel();
+    let outcome = context.with_progress("playing", playback.run(&context.job, controls)).await?;
+
+    let lateness = context.job.counters.lateness().map(|late| [late.median, late.p99, late.worst]);
+    let in_ms = lateness.map(|late| late.map(|late| late.as_secs_f64() * 1000.0));
+    let fields =
+        json!({"lateness_ms": in_ms.map(|[median, p99, worst]| json!({"median": median, "p99": p99, "worst": worst}))});
+    let status = report::summary(context, "played", &outcome, fields)?;
+    if let Some([median, p99, worst]) = lateness.map(|late| late.map(show::duration)) {
+        report::say(format_args!("late by: median {median}, 99th percentile {p99}, worst {worst}"));
+    }
+    if args.pause && !context.job.stop.is_cancelled() {
+        report::say("paused; press Ctrl-C to quit");
+        context.job.stop.cancelled().await;
+    }
+    Ok(status)
+}
+
+async fn print_plan(playback: &Playback, context: &Context) -> Result<Status> {
+    let (records, length) = (playback.records_per_run(), context.unless_stopped(playback.run_length()).await?);
+    playback.notes().iter().for_each(|note| report::say(format_args!("note: {note}")));
+    if context.json {
+        let topics = playback.routes().map(|(topic, target)| {
+            let (from, records, create) = (&topic.description.name, topic.tally().records, target.to_create.is_some());
+            json!({"from": from, "to": *target.name, "records": records, "partitions": target.partitions, "create": create})
+        });
+        let seconds = length.map(|length| length.as_secs_f64());
+        report::result(
+            json!({"dry_run": true, "records": records, "seconds": seconds, "topics": topics.collect::<Vec<_>>()}),
+        )?;
+        return Ok(Status::Done);
+    }
+    for (topic, target) in playback.routes() {
+        let (records, partitions) =
+            (show::counted(topic.tally().records, "record"), show::counted(target.partitions as u64, "partition"));
+        let new = if target.to_create.is_some() { ", to be created" } else { "" };
+        report::result(format_args!("{} ({records}) -> {} ({partitions}{new})", topic.description.name, target.name))?;
+    }
+    let time = length.map_or_else(|| "with no waiting".to_owned(), |length| format!("in {}", show::duration(length)));
+    report::result(format_args!("one run would send {} {time}; nothing was sent", show::counted(records, "record")))?;
+    Ok(Status::Done)
+}
+
+fn finite(text: &str) -> Result<f64> {
+    text.parse()
+        .ok()
+        .filter(|number: &f64| number.is_finite())
+        .ok_or_else(|| Error::usage("expected a number, such as 2 or 0.5"))
+}
+
+fn positive(text: &str) -> Result<f64> {
+    Some(finite(text)?).filter(|number| *number > 0.0).ok_or_else(|| Error::usage("expected a number above 0"))
+}

@@ -1,0 +1,62 @@
+//! A progress bar on stderr, when that is a terminal.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use ktape::flow::Counters;
+use tokio::task::JoinHandle;
+
+use super::show;
+
+const REDRAW_EVERY: Duration = Duration::from_millis(200);
+const WITH_END: &str = "{prefix} {wide_bar} {percent:>3}%  {msg}, {eta} left";
+const OPEN_ENDED: &str = "{prefix} {spinner} {elapsed_precise}  {wide_msg}";
+
+static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Follows a job's counters until it is dropped.
+pub struct Progress {
+    bar: ProgressBar,
+    updates: JoinHandle<()>,
+}
+
+impl Progress {
+    pub fn show(doing: &'static str, counters: Arc<Counters>) -> Self {
+        let bar = SCREEN.add(ProgressBar::no_length().with_prefix(doing));
+        let shown = bar.clone();
+        let updates = tokio::spawn(async move {
+            while !shown.is_hidden() {
+                tokio::time::sleep(REDRAW_EVERY).await;
+                update(&shown, &counters);
+            }
+        });
+        Self { bar, updates }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.updates.abort();
+        self.bar.finish_and_clear();
+        SCREEN.remove(&self.bar);
+    }
+}
+
+fn update(bar: &ProgressBar, counters: &Counters) {
+    let (records, expected) = (counters.records(), counters.expected_records());
+    if let Ok(style) = ProgressStyle::with_template(if expected.is_some() { WITH_END } else { OPEN_ENDED }) {
+        bar.set_style(style);
+    }
+    bar.update(|state| {
+        state.set_pos(records);
+        expected.into_iter().for_each(|expected| state.set_len(expected));
+    });
+    let (size, rate) = (show::size(counters.bytes()), show::number(bar.per_sec() as u64));
+    bar.set_message(format!("{}, {size}, {rate}/s", show::counted(records, "record")));
+}
+
+/// Prints without tearing the bar.
+pub fn aside<T>(print: impl FnOnce() -> T) -> T {
+    SCREEN.suspend(print)
+}

@@ -1,0 +1,82 @@
+//! `ktape record`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ktape::Result;
+use ktape::cassette::Store;
+use ktape::deck::record::{RecordOptions, Recording};
+use ktape::flow::{Pattern, TopicFilter, parse_duration};
+use serde_json::json;
+
+use super::args::{WindowArgs, topic_name};
+use super::connection::Role;
+use super::{Context, Status, report, show};
+
+const EXAMPLES: &str = "\
+Examples:
+  ktape record --topic orders                      from now until Ctrl-C
+  ktape record --topic orders --until now          all that is there
+  ktape record --topic orders --from -1h --until now --cassette last-hour";
+
+/// Record topics to a cassette
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A topic to record; may be repeated
+    #[arg(short, long, num_args = 1.., value_delimiter = ',', value_parser = topic_name, required_unless_present = "include")]
+    topic: Vec<String>,
+    /// Record every topic whose whole name matches
+    #[arg(long, value_name = "REGEX", conflicts_with = "topic")]
+    include: Option<Pattern>,
+    /// Leave out the topics whose whole name matches
+    #[arg(long, value_name = "REGEX")]
+    exclude: Option<Pattern>,
+    /// The cassette to start or continue: a folder, or an s3://, gs:// or az:// URL
+    #[arg(long, conflicts_with = "data_directory")]
+    cassette: Option<PathBuf>,
+    /// Where to make a new cassette, named after the topic and the time
+    #[arg(long, value_name = "DIR", default_value = "cassettes")]
+    data_directory: PathBuf,
+    /// Stop after this much wall time, such as 90s or 1h30m
+    #[arg(long, value_parser = parse_duration)]
+    duration: Option<Duration>,
+    /// Pace playback by the epoch milliseconds in this header
+    #[arg(long, visible_alias = "timestamp-header-name", value_name = "NAME")]
+    header_timestamp: Option<String>,
+    /// How often the recording is made durable
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "1m")]
+    seal_interval: Duration,
+    #[command(flatten)]
+    window: WindowArgs,
+}
+
+pub async fn run(args: Args, context: &Context) -> Result<Status> {
+    let store = Store::at(args.cassette.unwrap_or_else(|| new_cassette(&args.data_directory, &args.topic)))?;
+    let options = RecordOptions {
+        window: args.window.window(),
+        duration: args.duration,
+        header_timestamp: args.header_timestamp,
+        seal_interval: args.seal_interval,
+        ..RecordOptions::new(TopicFilter { names: args.topic, include: args.include, exclude: args.exclude })
+    };
+    let cluster = context.cluster(Role::Consumer).await?;
+    let recording = context.unless_stopped(Recording::start(&cluster, &store, options)).await?;
+    if !context.json {
+        // The recording matters more than whether anyone reads its name.
+        let _ = report::result(&store);
+    }
+    report::say(format_args!(
+        "listening to {}, recording to {store}",
+        show::counted(recording.partition_count() as u64, "partition")
+    ));
+    let outcome = context.with_progress("recording", recording.run(&context.job)).await?;
+    report::summary(context, "recorded", &outcome, json!({"cassette": store.to_string()}))
+}
+
+fn new_cassette(folder: &Path, topics: &[String]) -> PathBuf {
+    let topic = topics.first().map_or("topics", |topic| &topic[..topic.len().min(200)]);
+    let name = format!("{topic}-{}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
+    let others = (2..).map(|number| folder.join(format!("{name}-{number}")));
+    std::iter::once(folder.join(&name)).chain(others).find(|path| !path.exists()).unwrap_or_default()
+}

@@ -1,0 +1,128 @@
+//! `ktape send`.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
+use std::path::{Path, PathBuf};
+
+use ktape::batch::MAX_BATCH_BYTES;
+use ktape::cassette::Store;
+use ktape::deck::send::{SendOptions, send};
+use ktape::flow::{Destination, Input, LineKey, Timestamps};
+use ktape::{At, Error, Result};
+use serde_json::json;
+
+use super::args::{CreateArgs, TimestampsArg, pair, topic_name};
+use super::connection::Role;
+use super::{Context, Status, report};
+
+const DEFAULT_CHUNK_BYTES: u32 = 1024;
+const EXAMPLES: &str = "\
+Examples:
+  echo 'Hello world' | ktape send --topic sentences
+  ktape send --topic orders orders.jsonl --create-topic --partitions 3
+  ktape send --cassette fixtures/orders orders.jsonl";
+
+/// Send lines, JSON Lines or a file's bytes to a topic or a cassette
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The file to send; without one, or with -, standard input
+    file: Option<PathBuf>,
+    /// The topic to send to
+    #[arg(short, long, value_parser = topic_name, required_unless_present = "cassette")]
+    topic: Option<String>,
+    /// The cassette to write, with no broker
+    #[arg(long, conflicts_with = "topic")]
+    cassette: Option<PathBuf>,
+    /// What the input holds [default: json for a .jsonl file, else lines]
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Option<Format>,
+    /// The size of a chunk [default: 1024]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..MAX_BATCH_BYTES as i64))]
+    chunk_bytes: Option<u32>,
+    /// The key of every record that has none
+    #[arg(short, long, allow_hyphen_values = true)]
+    key: Option<String>,
+    /// In lines, what ends the key and starts the value
+    #[arg(long, value_name = "TEXT", conflicts_with = "key", allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    key_separator: Option<String>,
+    /// A header to add to every record; may be repeated
+    #[arg(short = 'H', long, value_name = "NAME=VALUE", value_parser = pair)]
+    header: Vec<(String, String)>,
+    /// Which time records are stamped with [default: now for a topic, original for a cassette]
+    #[arg(long, value_enum, ignore_case = true)]
+    timestamps: Option<TimestampsArg>,
+    #[command(flatten)]
+    create: CreateArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    /// A value a line; empty lines are passed over
+    Lines,
+    /// JSON Lines, as `cat --format json` writes them
+    Json,
+    /// Any bytes, cut into records of --chunk-bytes
+    Chunks,
+}
+
+impl Args {
+    fn format(&self) -> Format {
+        let extension = self.file.as_deref().and_then(Path::extension).unwrap_or_default();
+        let implied = if extension.eq_ignore_ascii_case("jsonl") { Format::Json } else { Format::Lines };
+        self.format.or(self.chunk_bytes.map(|_| Format::Chunks)).unwrap_or(implied)
+    }
+
+    fn input(&self) -> Result<Input> {
+        if self.key_separator.is_some() && self.format() != Format::Lines {
+            return Err(Error::usage("--key-separator goes with --format lines"));
+        }
+        if self.chunk_bytes.is_some() && self.format() != Format::Chunks {
+            return Err(Error::usage("--chunk-bytes goes with --format chunks"));
+        }
+        let (name, reader) = open(self.file.as_deref())?;
+        Ok(match self.format() {
+            Format::Lines => {
+                Input::lines(name, reader, self.key_separator.clone().map_or(LineKey::None, LineKey::Before))
+            }
+            Format::Json => Input::json_lines(name, reader),
+            Format::Chunks => Input::chunks(name, reader, self.chunk_bytes.unwrap_or(DEFAULT_CHUNK_BYTES) as usize),
+        })
+    }
+}
+
+/// A file, or standard input for none or `-`, with its name for messages.
+pub fn open(file: Option<&Path>) -> Result<(String, Box<dyn Read + Send>)> {
+    match file.filter(|path| *path != "-") {
+        Some(path) => Ok((path.display().to_string(), Box::new(File::open(path).at(path.display())?))),
+        None => Ok(("standard input".to_owned(), Box::new(io::stdin()))),
+    }
+}
+
+pub async fn run(args: Args, context: &Context) -> Result<Status> {
+    let input = args.input()?;
+    let (destination, usual_timestamps) = match &args.topic {
+        Some(topic) => {
+            let creation = args.create.creation()?;
+            (Destination::Topic(context.cluster(Role::Producer).await?, topic.clone(), creation), Timestamps::Now)
+        }
+        None => (
+            Destination::Cassette(Store::at(args.cassette.clone().unwrap_or_default())?, args.create.shape()),
+            Timestamps::Original,
+        ),
+    };
+    let options = SendOptions {
+        in_order: args.format() == Format::Chunks,
+        key: args.key.map(Vec::from),
+        headers: args.header.into_iter().map(|(name, value)| (name.into(), Some(value.into()))).collect(),
+        timestamps: args.timestamps.map_or(usual_timestamps, Into::into),
+    };
+    let sending = send(input, &destination, &options, &context.job);
+    let outcome = if args.file.is_none() && io::stdin().is_terminal() {
+        report::say("type a record a line; Ctrl-D ends");
+        sending.await?
+    } else {
+        context.with_progress("sending", sending).await?
+    };
+    report::summary(context, "sent", &outcome, json!({}))
+}

@@ -1,0 +1,14 @@
+//! `ktape verify`.
+
+use ktape::{Error, Result};
+
+use super::{Context, Status};
+
+/// Not built yet
+#[derive(clap::Args)]
+#[command(hide = true, after_help = "ktape verify")]
+pub struct Args {}
+
+pub async fn run(_: Args, _: &Context) -> Result<Status> {
+    Err(Error::usage("verify is not built yet"))
+}

@@ -1,0 +1,1 @@
+//! Writes a cassette in another format.

@@ -1,0 +1,133 @@
+//! Live figures of one job, for progress bars, metrics and summaries.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::batch::TopicPartition;
+
+/// Lateness is kept to this many significant bits, which is within 2%.
+const LATENESS_BITS: u32 = 7;
+
+/// Counts what has safely arrived.
+#[derive(Debug)]
+pub struct Counters {
+    started: Instant,
+    figures: Mutex<Figures>,
+}
+
+#[derive(Debug, Default)]
+struct Figures {
+    records: u64,
+    bytes: u64,
+    expected_records: Option<u64>,
+    lag: u64,
+    by_partition: BTreeMap<TopicPartition, u64>,
+    /// Records, by how many microseconds late they were.
+    lateness: BTreeMap<u64, u64>,
+}
+
+/// How long after they were due records were acknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lateness {
+    /// Half of them were no later than this.
+    pub median: Duration,
+    /// 99 in 100 were no later than this.
+    pub p99: Duration,
+    /// None was later than this.
+    pub worst: Duration,
+}
+
+impl Default for Counters {
+    fn default() -> Self {
+        Self { started: Instant::now(), figures: Mutex::default() }
+    }
+}
+
+impl Counters {
+    /// Records so far.
+    pub fn records(&self) -> u64 {
+        self.figures().records
+    }
+
+    /// The size of their batches.
+    pub fn bytes(&self) -> u64 {
+        self.figures().bytes
+    }
+
+    /// Records so far, by partition.
+    pub fn by_partition(&self) -> BTreeMap<TopicPartition, u64> {
+        self.figures().by_partition.clone()
+    }
+
+    /// About how many records there will be, if the work has an end.
+    pub fn expected_records(&self) -> Option<u64> {
+        self.figures().expected_records
+    }
+
+    /// How many offsets a reader is behind the ends of its partitions.
+    pub fn lag(&self) -> u64 {
+        self.figures().lag
+    }
+
+    /// The time since the job was made.
+    pub fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    /// Nothing until a paced record has arrived.
+    pub fn lateness(&self) -> Option<Lateness> {
+        let lateness = &self.figures().lateness;
+        let total: u64 = lateness.values().sum();
+        let percentile = |percent: u64| {
+            let mut seen = 0;
+            let (micros, _) = lateness.iter().find(|(_, records)| {
+                seen += **records;
+                seen * 100 >= total * percent
+            })?;
+            Some(Duration::from_micros(*micros))
+        };
+        Some(Lateness { median: percentile(50)?, p99: percentile(99)?, worst: percentile(100)? })
+    }
+
+    pub(crate) fn add(&self, partition: &TopicPartition, records: u64, bytes: usize) {
+        let mut figures = self.figures();
+        figures.records += records;
+        figures.bytes += bytes as u64;
+        *figures.by_partition.entry(partition.clone()).or_default() += records;
+    }
+
+    pub(crate) fn add_lateness(&self, late: Duration, records: u64) {
+        let micros = u64::try_from(late.as_micros()).unwrap_or(u64::MAX);
+        let dropped_bits = (u64::BITS - micros.leading_zeros()).saturating_sub(LATENESS_BITS);
+        *self.figures().lateness.entry(micros >> dropped_bits << dropped_bits).or_default() += records;
+    }
+
+    pub(crate) fn expect_records(&self, records: Option<u64>) {
+        self.figures().expected_records = records;
+    }
+
+    pub(crate) fn set_lag(&self, lag: u64) {
+        self.figures().lag = lag;
+    }
+
+    fn figures(&self) -> MutexGuard<'_, Figures> {
+        self.figures.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lateness_is_by_records_and_not_by_batches() {
+        let counters = Counters::default();
+        assert_eq!(counters.lateness(), None);
+        for (micros, records) in [(100, 900), (4096, 95), (65_537, 5)] {
+            counters.add_lateness(Duration::from_micros(micros), records);
+        }
+        let [median, p99, worst] = [100, 4096, 65_536].map(Duration::from_micros);
+        assert_eq!(counters.lateness(), Some(Lateness { median, p99, worst }));
+    }
+}

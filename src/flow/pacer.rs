@@ -1,0 +1,146 @@
+//! The one pacer: when each position on a tape is due. It takes the time as an argument, and does no I/O.
+
+use std::time::{Duration, Instant};
+
+/// Further away than any wait that matters, and near enough for every clock.
+const FAR_AWAY: Duration = Duration::from_hours(366 * 24);
+
+/// How fast a tape goes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pace {
+    /// In its own rhythm, so many times as fast.
+    Rate(f64),
+    /// Evenly, so many records a second.
+    PerSecond(f64),
+    /// As fast as the target takes it.
+    Unpaced,
+}
+
+impl Pace {
+    /// A playback rate, of which 0 or less means no waiting.
+    pub fn from_rate(rate: f64) -> Self {
+        if rate > 0.0 { Self::Rate(rate) } else { Self::Unpaced }
+    }
+
+    /// Positions a second.
+    pub(crate) fn speed(self) -> Option<f64> {
+        match self {
+            Self::Rate(speed) | Self::PerSecond(speed) => Some(speed),
+            Self::Unpaced => None,
+        }
+    }
+}
+
+/// A press of one of the deck's buttons.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Control {
+    /// Pauses, or resumes.
+    TogglePause,
+    /// Multiplies the speed.
+    ScaleSpeed(f64),
+    /// Pauses, and lets one record through.
+    Step,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Verdict {
+    /// Send it. Unless it is unpaced or stepped, this is when it was due.
+    Send(Option<Instant>),
+    WaitUntil(Instant),
+    Paused,
+}
+
+/// Every due time comes from one anchor, so that error never adds up. Controls move the anchor.
+#[derive(Clone, Debug)]
+pub(crate) struct Pacer {
+    speed: Option<f64>,
+    anchor: Instant,
+    anchor_position: f64,
+    paused: bool,
+    steps: u32,
+}
+
+impl Pacer {
+    /// Position 0 is due at `start`.
+    pub fn new(pace: Pace, start: Instant) -> Self {
+        Self { speed: pace.speed(), anchor: start, anchor_position: 0.0, paused: false, steps: 0 }
+    }
+
+    /// What to do now with the record at a position.
+    pub fn poll(&mut self, now: Instant, position: f64) -> Verdict {
+        if self.paused {
+            let Some(steps) = self.steps.checked_sub(1) else { return Verdict::Paused };
+            (self.steps, self.anchor_position) = (steps, position);
+            return Verdict::Send(None);
+        }
+        let Some(speed) = self.speed else { return Verdict::Send(None) };
+        let seconds = (position - self.anchor_position) / speed;
+        let offset = Duration::try_from_secs_f64(seconds.abs()).map_or(FAR_AWAY, |offset| offset.min(FAR_AWAY * 100));
+        let due = if seconds < 0.0 { self.anchor.checked_sub(offset).unwrap_or(now) } else { self.anchor + offset };
+        if due <= now { Verdict::Send(Some(due)) } else { Verdict::WaitUntil(due) }
+    }
+
+    pub fn control(&mut self, now: Instant, control: Control) {
+        if !self.paused {
+            self.anchor_position +=
+                now.saturating_duration_since(self.anchor).as_secs_f64() * self.speed.unwrap_or(0.0);
+        }
+        self.anchor = now;
+        match control {
+            Control::TogglePause => (self.paused, self.steps) = (!self.paused, 0),
+            Control::ScaleSpeed(factor) => self.speed = self.speed.map(|speed| speed * factor),
+            Control::Step => (self.paused, self.steps) = (true, self.steps.saturating_add(1)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn clock() -> impl Fn(u64) -> Instant {
+        let start = Instant::now();
+        move |millis| start + Duration::from_millis(millis)
+    }
+
+    #[test]
+    fn a_record_is_due_at_its_position_over_the_rate() {
+        let at = clock();
+        for (rate, due_ms) in [(0.5, 16_000), (1.0, 8000), (4.0, 2000)] {
+            let mut pacer = Pacer::new(Pace::Rate(rate), at(0));
+            assert_eq!(pacer.poll(at(due_ms - 1), 8.0), Verdict::WaitUntil(at(due_ms)));
+            assert_eq!(pacer.poll(at(due_ms), 8.0), Verdict::Send(Some(at(due_ms))));
+        }
+    }
+
+    #[test]
+    fn being_late_does_not_move_what_follows() {
+        let at = clock();
+        let mut pacer = Pacer::new(Pace::Rate(1.0), at(0));
+        for second in 0..10_000 {
+            assert_eq!(pacer.poll(at(1000 * second + 7), second as f64), Verdict::Send(Some(at(1000 * second))));
+        }
+    }
+
+    #[test]
+    fn pauses_and_changes_of_speed_carry_on_from_where_the_tape_is() {
+        let at = clock();
+        let mut pacer = Pacer::new(Pace::Rate(1.0), at(0));
+        pacer.control(at(2000), Control::TogglePause);
+        assert_eq!(pacer.poll(at(50_000), 10.0), Verdict::Paused);
+        pacer.control(at(60_000), Control::TogglePause);
+        assert_eq!(pacer.poll(at(60_000), 10.0), Verdict::WaitUntil(at(68_000)));
+        pacer.control(at(64_000), Control::ScaleSpeed(2.0));
+        assert_eq!(pacer.poll(at(64_000), 10.0), Verdict::WaitUntil(at(66_000)));
+    }
+
+    #[test]
+    fn a_step_lets_one_record_through_and_moves_the_tape_to_it() {
+        let at = clock();
+        let mut pacer = Pacer::new(Pace::Rate(1.0), at(0));
+        pacer.control(at(0), Control::Step);
+        assert_eq!([pacer.poll(at(1), 30.0), pacer.poll(at(1), 31.0)], [Verdict::Send(None), Verdict::Paused]);
+        pacer.control(at(5000), Control::TogglePause);
+        assert_eq!(pacer.poll(at(5000), 31.0), Verdict::WaitUntil(at(6000)));
+    }
+}

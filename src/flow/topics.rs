@@ -1,0 +1,112 @@
+//! Choosing and renaming topics.
+
+use std::str::FromStr;
+
+use regex::Regex;
+
+use crate::{Error, Result, check_topic_name};
+
+/// A regular expression that must match a whole topic name.
+#[derive(Clone, Debug)]
+pub struct Pattern(Regex);
+
+impl FromStr for Pattern {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        // Alone first, so that a stray bracket cannot pair with ours.
+        Regex::new(text).and_then(|_| Regex::new(&format!("^(?:{text})$"))).map(Self).map_err(Error::usage)
+    }
+}
+
+/// Topics by name or by pattern. With neither, all of them.
+#[derive(Clone, Debug, Default)]
+pub struct TopicFilter {
+    /// These topics, each of which must exist.
+    pub names: Vec<String>,
+    /// Those that match.
+    pub include: Option<Pattern>,
+    /// But none that match this.
+    pub exclude: Option<Pattern>,
+}
+
+impl TopicFilter {
+    /// Just the one topic.
+    pub fn only(name: &str) -> Self {
+        Self { names: vec![name.to_owned()], ..Self::default() }
+    }
+
+    /// Whether a topic is chosen.
+    pub fn accepts(&self, name: &str) -> bool {
+        let matches = |pattern: &Pattern| pattern.0.is_match(name);
+        (self.names.is_empty() || self.names.iter().any(|own| own == name))
+            && self.include.as_ref().is_none_or(matches)
+            && !self.exclude.as_ref().is_some_and(matches)
+    }
+}
+
+/// `OLD=NEW`. `*` as the old name stands for every topic, and in the new name for the old one.
+#[derive(Clone, Debug)]
+pub struct Renaming {
+    old: String,
+    new: String,
+}
+
+impl FromStr for Renaming {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (old, new) = text.split_once('=').ok_or_else(|| Error::usage("expected OLD=NEW, or '*=prefix.*'"))?;
+        if old != "*" {
+            check_topic_name(old)?;
+        }
+        check_topic_name(&new.replace('*', "x"))?;
+        Ok(Self { old: old.to_owned(), new: new.to_owned() })
+    }
+}
+
+/// Renamings, of which one for a topic by name beats the one for `*`.
+#[derive(Clone, Debug, Default)]
+pub struct TopicMap(pub Vec<Renaming>);
+
+impl TopicMap {
+    /// The topic's new name, if a renaming covers it.
+    pub fn rename(&self, topic: &str) -> Option<String> {
+        let renaming = [topic, "*"].into_iter().find_map(|old| self.0.iter().find(|renaming| renaming.old == old))?;
+        Some(renaming.new.replace('*', topic))
+    }
+
+    /// Refuses a renaming of a topic that is not there, or a second one of the same topic.
+    pub(crate) fn check(&self, exists: impl Fn(&str) -> bool) -> Result<()> {
+        for (place, Renaming { old, .. }) in self.0.iter().enumerate() {
+            if old != "*" && !exists(old) {
+                return Err(Error::usage(format_args!(
+                    "--topic-map names {old}, which is not among the cassette's topics"
+                )));
+            }
+            if self.0[..place].iter().any(|earlier| earlier.old == *old) {
+                return Err(Error::usage(format_args!("--topic-map names {old} twice")));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_matches_whole_names() {
+        let (include, exclude) = ("orders|pay.*".parse().ok(), ".*-dlq".parse().ok());
+        let filter = TopicFilter { include, exclude, ..TopicFilter::default() };
+        let names = ["orders", "orders2", "payments", "prepay", "payments-dlq"];
+        assert_eq!(names.map(|name| filter.accepts(name)), [true, false, true, false, false]);
+    }
+
+    #[test]
+    fn a_name_beats_the_star() {
+        let map = TopicMap(["*=staging.*", "orders=copy"].map(|text| text.parse().unwrap()).into());
+        assert_eq!(["orders", "clicks"].map(|topic| map.rename(topic).unwrap()), ["copy", "staging.clicks"]);
+    }
+}
