@@ -3,6 +3,7 @@
 use crate::batch::{TopicPartition, crc32c, now_ms};
 
 pub(super) const MANIFEST: &str = "cassette.json";
+pub(super) const GROUPS: &str = "groups";
 pub(super) const RUNS: &str = "runs";
 pub(super) const TOPICS: &str = "topics";
 pub(super) const TOPIC_FILE: &str = "topic.json";
@@ -87,4 +88,10 @@ pub(super) fn topic_of_folder(folder: &str) -> Option<&str> {
 
 pub(super) fn topic_key(topic: &str) -> String {
     format!("{}/{TOPIC_FILE}", topic_folder(topic))
+}
+
+/// The topic whose groups' positions a key holds, if it holds any.
+pub(super) fn topic_of_capture(key: &str) -> Option<&str> {
+    let (folder, name) = key.strip_prefix(GROUPS)?.strip_prefix('/')?.split_once('/')?;
+    Stem::parse(name).filter(|(_, kind)| *kind == Kind::Seal).and(topic_of_folder(folder))
 }

@@ -4,6 +4,7 @@ pub(crate) mod avro;
 mod catalog;
 mod chain;
 mod documents;
+mod groups;
 pub mod jsonl;
 pub(crate) mod kcr;
 mod layout;
@@ -21,6 +22,7 @@ mod writer;
 
 pub use catalog::{Cassette, RecordedTopic};
 pub use documents::{FORMAT_VERSION, Origin, TopicDescription};
+pub use groups::GroupPosition;
 pub(crate) use reel::Reel;
 pub use store::Store;
 pub use tally::Tally;

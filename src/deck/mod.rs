@@ -4,4 +4,5 @@ pub mod cat;
 pub mod export;
 pub mod play;
 pub mod record;
+pub mod restore;
 pub mod send;

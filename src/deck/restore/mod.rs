@@ -1,0 +1,1 @@
+//! Restores a cassette to a cluster.
