@@ -1,0 +1,165 @@
+//! Membership of a consumer group, which says who should work on a partition. No record is read through it.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, Rebalance};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::{ClientContext, TopicPartitionList};
+use tokio::sync::watch;
+
+use super::Settings;
+use crate::batch::TopicPartition;
+use crate::{At, Error, Result};
+
+const CONFIG: [(&str, &str); 8] = [
+    // A partition is taken from one member before it is given to another, and the rest stay where they are.
+    ("partition.assignment.strategy", "cooperative-sticky"),
+    // Survivors take over this long after a death, and a heartbeat or two.
+    ("session.timeout.ms", "8000"),
+    ("heartbeat.interval.ms", "500"),
+    // How soon added partitions are shared out.
+    ("topic.metadata.refresh.interval.ms", "3000"),
+    ("reconnect.backoff.max.ms", "1000"),
+    ("enable.auto.commit", "false"),
+    ("enable.auto.offset.store", "false"),
+    ("enable.metrics.push", "false"),
+];
+const POLL: Duration = Duration::from_millis(25);
+const POLL_WHILE_LEAVING: Duration = Duration::from_millis(1);
+/// A member whose goodbye takes longer is left to time out.
+const LEAVING_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The partitions that are this member's.
+pub(crate) type Share = BTreeSet<TopicPartition>;
+
+/// One member of a group. Dropping it leaves the group in the background; [`Self::leave`] waits for that.
+pub(crate) struct Membership {
+    group: String,
+    subscriptions: mpsc::Sender<Vec<Arc<str>>>,
+    share: watch::Receiver<Result<Share>>,
+}
+
+impl Membership {
+    /// Starts to join `group`, for a share of the topics' partitions.
+    pub fn join(settings: &Settings, group: &str, topics: &[Arc<str>]) -> Result<Self> {
+        let mut config = settings.librdkafka()?;
+        for (key, value) in CONFIG {
+            config.set(key, value);
+        }
+        let (announcer, share) = watch::channel(Ok(Share::new()));
+        let consumer = config
+            .set("group.id", group)
+            .set_log_level(RDKafkaLogLevel::Emerg)
+            .create_with_context(Announcer(announcer))
+            .map_err(|cause| Error::failed(format_args!("cannot join the group {group}: {cause}")))?;
+        let (subscriptions, wanted) = mpsc::channel();
+        std::thread::Builder::new().name("membership".into()).spawn(move || attend(&consumer, &wanted))?;
+        let membership = Self { group: group.to_owned(), subscriptions, share };
+        membership.subscribe(topics);
+        Ok(membership)
+    }
+
+    /// Replaces the topics. Partitions of those that remain are kept.
+    pub fn subscribe(&self, topics: &[Arc<str>]) {
+        // If the thread has gone, `next_share` says why.
+        let _ = self.subscriptions.send(topics.to_vec());
+    }
+
+    /// Waits for a rebalance, and gives the whole share after it, which may be empty or unchanged. Cancel-safe.
+    pub async fn next_share(&mut self) -> Result<Share> {
+        let open = self.share.changed().await.is_ok();
+        let share = self.share.borrow_and_update().clone();
+        share
+            .and_then(|share| if open { Ok(share) } else { Err(Error::failed("the membership ended")) })
+            .at(format_args!("group {}", self.group))
+    }
+
+    /// Leaves the group, so that the others take over at once.
+    pub async fn leave(self) {
+        let Self { subscriptions, mut share, .. } = self;
+        drop(subscriptions);
+        let gone = async { while share.changed().await.is_ok() {} };
+        let _ = tokio::time::timeout(LEAVING_PATIENCE, gone).await;
+    }
+}
+
+/// Serves librdkafka's events until the [`Membership`] goes or the group refuses us, and then leaves.
+fn attend(consumer: &BaseConsumer<Announcer>, wanted: &mpsc::Receiver<Vec<Arc<str>>>) {
+    if let Err(error) = serve(consumer, wanted) {
+        consumer.context().0.send_modify(|share| *share = Err(error));
+    }
+    if consumer.close_queue().is_ok() {
+        while !consumer.closed() {
+            consumer.poll(POLL_WHILE_LEAVING);
+        }
+    }
+}
+
+fn serve(consumer: &BaseConsumer<Announcer>, wanted: &mpsc::Receiver<Vec<Arc<str>>>) -> Result<()> {
+    loop {
+        match wanted.try_recv() {
+            Ok(topics) if topics.is_empty() => consumer.unsubscribe(),
+            Ok(topics) => {
+                consumer.subscribe(&topics.iter().map(|topic| &**topic).collect::<Vec<_>>()).map_err(Error::failed)?;
+            }
+            Err(mpsc::TryRecvError::Empty) => {}
+            Err(mpsc::TryRecvError::Disconnected) => return Ok(()),
+        }
+        if let Some(Err(error)) = consumer.poll(POLL) {
+            refusal(&error).map_or(Ok(()), Err)?;
+        }
+    }
+}
+
+/// The error, if librdkafka's own retries cannot cure it.
+fn refusal(error: &KafkaError) -> Option<Error> {
+    use RDKafkaErrorCode::*;
+    match error {
+        KafkaError::MessageConsumption(InconsistentGroupProtocol) => {
+            Some(Error::failed("another kind of program is running in it").hint("stop that, or use another name"))
+        }
+        KafkaError::MessageConsumptionFatal(code)
+        | KafkaError::MessageConsumption(
+            code @ (GroupAuthorizationFailed
+            | TopicAuthorizationFailed
+            | InvalidGroupId
+            | InvalidSessionTimeout
+            | GroupMaxSizeReached),
+        ) => Some(Error::failed(code)),
+        _ => None,
+    }
+}
+
+/// Passes librdkafka's rebalances on.
+struct Announcer(watch::Sender<Result<Share>>);
+
+impl ClientContext for Announcer {
+    fn error(&self, error: KafkaError, reason: &str) {
+        // Our own connections report an outage. Only librdkafka knows when it alone is turned away.
+        if matches!(error.rdkafka_error_code(), Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL)) {
+            tracing::warn!("joining the group: {reason}; still trying");
+        }
+    }
+}
+
+impl ConsumerContext for Announcer {
+    fn post_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        if let Rebalance::Assign(added) = rebalance {
+            // Should this fail, records are fetched and thrown away, which is only wasteful.
+            let _ = consumer.pause(added);
+        }
+        self.0.send_modify(|share| match (share, rebalance) {
+            (Ok(share), Rebalance::Assign(added)) => share.extend(partitions(added)),
+            (Ok(share), Rebalance::Revoke(taken)) => *share = &*share - &partitions(taken),
+            (Ok(share), Rebalance::Error(_)) => share.clear(),
+            (Err(_), _) => {}
+        });
+    }
+}
+
+fn partitions(list: &TopicPartitionList) -> Share {
+    list.elements().iter().map(|element| TopicPartition::new(element.topic(), element.partition())).collect()
+}
