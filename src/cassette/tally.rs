@@ -13,6 +13,8 @@ pub struct Tally {
     pub records: u64,
     /// The size of their batches.
     pub bytes: u64,
+    /// The size of the largest batch.
+    pub largest_batch_bytes: u64,
     /// The earliest time. Inside a compressed batch, a record that is earlier than the first is not seen.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub earliest_ms: Option<i64>,
@@ -31,6 +33,7 @@ impl Tally {
         for batch in batches {
             tally.records += u64::from(batch.record_count());
             tally.bytes += batch.size() as u64;
+            tally.largest_batch_bytes = tally.largest_batch_bytes.max(batch.size() as u64);
             let first_ms =
                 batch.first_timestamp().filter(|first_ms| is_time(*first_ms) && batch.codec() != Codec::None);
             // A batch that we cannot unpack is still stored as it came.
@@ -73,6 +76,7 @@ impl std::ops::Add for Tally {
         Self {
             records: self.records.saturating_add(other.records),
             bytes: self.bytes.saturating_add(other.bytes),
+            largest_batch_bytes: self.largest_batch_bytes.max(other.largest_batch_bytes),
             earliest_ms: self.earliest_ms.into_iter().chain(other.earliest_ms).min(),
             latest_ms: self.latest_ms.max(other.latest_ms),
             has_zero_time: self.has_zero_time || other.has_zero_time,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Tally;
 use super::segment::{Place, Segment};
-use crate::batch::{Loss, TopicPartition};
+use crate::batch::{Batch, Loss, TopicPartition, first_records};
 use crate::{At, Result};
 
 /// The recorded stretch of one partition, or a window on it.
@@ -50,6 +50,19 @@ impl Track {
             |loss: &&Loss| loss.from < offsets.end && offsets.start < loss.until.max(loss.from.saturating_add(1));
         let losses = self.losses.iter().filter(touches).cloned().collect();
         Ok(Self { place: self.place.clone(), segments, offsets: within, losses, sealed: self.sealed })
+    }
+
+    /// The offset of the record that has `count` others before it, or else the end.
+    pub async fn offset_after_records(&self, mut count: u64) -> Result<i64> {
+        let mut holds_it = |tally: &Tally| count.checked_sub(tally.records).map(|left| count = left).is_none();
+        let Some(segment) = self.segments.iter().find(|segment| holds_it(&segment.tally)) else {
+            return Ok(self.offsets.end);
+        };
+        let block = segment.blocks(&self.place).await?.iter().copied().find(|block| holds_it(&block.tally));
+        let batches = segment.read(&self.place, block.as_slice(), &segment.offsets).await?;
+        let up_to_it = first_records(batches, count + 1).at(self.partition())?;
+        let last = up_to_it.last().map(Batch::unpack).transpose()?.unwrap_or_default();
+        Ok(last.records().last().transpose()?.map_or(self.offsets.end, |record| record.offset))
     }
 
     /// The first offset whose record is from `time_ms` or later, or else the end.

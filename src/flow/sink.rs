@@ -133,7 +133,8 @@ fn check_time(target: &Target, time_ms: i64, cleared: &mut Option<(i64, i64)>) -
         return Ok(());
     }
     let (time, now_ms) = (Some(time_ms).filter(|time_ms| is_time(*time_ms)), now_ms());
-    let record = Tally { records: 1, bytes: 0, earliest_ms: time, latest_ms: time, has_zero_time: time_ms == 0 };
+    let record =
+        Tally { records: 1, earliest_ms: time, latest_ms: time, has_zero_time: time_ms == 0, ..Tally::default() };
     target.check_timestamps(&record, now_ms)?;
     *cleared = Some((low.min(time_ms), high.max(time_ms).max(now_ms)));
     Ok(())

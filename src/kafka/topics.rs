@@ -1,4 +1,4 @@
-//! Creates topics and reads their settings.
+//! Creates topics, and reads and changes their settings.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -6,7 +6,8 @@ use std::sync::Arc;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
-use kafka_protocol::messages::{CreateTopicsRequest, DescribeConfigsRequest};
+use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
+use kafka_protocol::messages::{CreateTopicsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest};
 use kafka_protocol::protocol::StrBytes;
 
 use super::api::{api, check_explained, text};
@@ -15,8 +16,11 @@ use crate::{At, Error, Result, TopicConfig};
 
 api!(CreateTopicsRequest, 4..=7);
 api!(DescribeConfigsRequest, 1..=4);
+api!(IncrementalAlterConfigsRequest, 0..=1);
 
-pub(super) const TOPIC_RESOURCE: i8 = 2;
+const SET: i8 = 0;
+const DELETE: i8 = 1;
+const TOPIC_RESOURCE: i8 = 2;
 const SET_ON_THE_TOPIC: i8 = 1;
 /// A controller refuses a request that would write more than 10,000 of its own records.
 const TOPICS_PER_CREATION: usize = 20;
@@ -77,6 +81,26 @@ impl Cluster {
             if found.len() < names.len() { Err(unseen) } else { Ok(found) }
         })
         .await
+    }
+
+    /// Sets each named setting of a topic, or with no value gives it back to the broker's default.
+    pub(crate) async fn alter_topic(&self, name: &str, changes: &BTreeMap<String, Option<String>>) -> Result<()> {
+        let changes = changes.iter().map(|(setting, value)| {
+            AlterableConfig::default()
+                .with_name(text(setting))
+                .with_config_operation(if value.is_some() { SET } else { DELETE })
+                .with_value(value.as_deref().map(text))
+        });
+        let topic = AlterConfigsResource::default()
+            .with_resource_type(TOPIC_RESOURCE)
+            .with_resource_name(text(name))
+            .with_configs(changes.collect());
+        let request = IncrementalAlterConfigsRequest::default().with_resources(vec![topic]);
+        let attempt = || async {
+            let results = self.ask_any(request.clone()).await?.responses;
+            results.iter().try_for_each(|result| check_explained(result.error_code, result.error_message.as_ref()))
+        };
+        self.retrying(attempt).await.at(format_args!("cannot change the settings of {name}"))
     }
 
     async fn request_creation(&self, topics: &[NewTopic], rehearsal: bool) -> Result<Vec<(Option<i32>, TopicConfig)>> {
