@@ -23,12 +23,26 @@ pub struct Progress {
 
 impl Progress {
     pub fn show(doing: &'static str, counters: Arc<Counters>) -> Self {
+        Self::start(doing, move |bar| update(bar, &counters))
+    }
+
+    /// Shows a line of the caller's own in place of the counters.
+    pub fn line(doing: &'static str, text: impl Fn() -> String + Send + 'static) -> Self {
+        Self::start(doing, move |bar| {
+            if let Ok(style) = ProgressStyle::with_template("{prefix} {wide_msg}") {
+                bar.set_style(style);
+            }
+            bar.set_message(text());
+        })
+    }
+
+    fn start(doing: &'static str, update: impl Fn(&ProgressBar) + Send + 'static) -> Self {
         let bar = SCREEN.add(ProgressBar::no_length().with_prefix(doing));
         let shown = bar.clone();
         let updates = tokio::spawn(async move {
             while !shown.is_hidden() {
                 tokio::time::sleep(REDRAW_EVERY).await;
-                update(&shown, &counters);
+                update(&shown);
             }
         });
         Self { bar, updates }
