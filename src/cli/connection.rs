@@ -1,17 +1,16 @@
 //! The flags that say how to reach a cluster, and the order in which they, the files and the environment count.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::builder::TypedValueParser;
 use ktape::kafka::Settings;
 use ktape::kafka::settings::Layer;
 use ktape::{Error, Result};
 
 const BROKERS_KEY: &str = "bootstrap.servers";
-const HEADING: &str = "Connecting";
 
 /// What a verb does with the cluster, and so which of `--consumer-config` and `--producer-config` it reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,44 +26,44 @@ pub enum Role {
 pub struct ConnectionArgs {
     /// Brokers to start from [default: localhost:9092] [env: KAFKA_BOOTSTRAP_SERVERS]
     #[arg(short, long, visible_alias = "bootstrap-server", alias = "broker-list", value_name = "HOST:PORT,...")]
-    #[arg(global = true, help_heading = HEADING, value_parser = remembering())]
-    bootstrap_servers: Vec<SoFar>,
+    #[arg(global = true, value_parser = Uses::default())]
+    bootstrap_servers: Vec<Uses>,
 
     /// PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL [default: PLAINTEXT] [env: KAFKA_SECURITY_PROTOCOL]
-    #[arg(long, value_name = "PROTOCOL", global = true, help_heading = HEADING)]
+    #[arg(long, value_name = "PROTOCOL", global = true)]
     security_protocol: Option<String>,
 
     /// PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512 [env: KAFKA_SASL_MECHANISM]
-    #[arg(long, value_name = "MECHANISM", global = true, help_heading = HEADING)]
+    #[arg(long, value_name = "MECHANISM", global = true)]
     sasl_mechanism: Option<String>,
 
     /// The user to log in as [env: KAFKA_SASL_USERNAME]
-    #[arg(long, value_name = "USER", global = true, help_heading = HEADING)]
+    #[arg(long, value_name = "USER", global = true)]
     sasl_username: Option<String>,
 
     /// The password; other users of this machine can see flags, so prefer the variable [env: KAFKA_SASL_PASSWORD]
-    #[arg(long, value_name = "PASSWORD", allow_hyphen_values = true, global = true, help_heading = HEADING)]
+    #[arg(long, value_name = "PASSWORD", allow_hyphen_values = true, global = true)]
     sasl_password: Option<String>,
 
     /// Client settings in Java's syntax; flags beat them
-    #[arg(long, value_name = "FILE", global = true, help_heading = HEADING, value_parser = remembering())]
-    config: Vec<SoFar>,
+    #[arg(long, value_name = "FILE", global = true, value_parser = Uses::default())]
+    config: Vec<Uses>,
 
     /// Client settings in kcat's syntax; flags beat them
-    #[arg(short = 'F', value_name = "FILE", global = true, help_heading = HEADING, value_parser = remembering())]
-    kcat_config: Vec<SoFar>,
+    #[arg(short = 'F', value_name = "FILE", global = true, value_parser = Uses::default())]
+    kcat_config: Vec<Uses>,
 
     /// Settings in Java's syntax for a command that reads topics; they beat flags
-    #[arg(long, value_name = "FILE", global = true, help_heading = HEADING, value_parser = remembering())]
-    consumer_config: Vec<SoFar>,
+    #[arg(long, value_name = "FILE", global = true, value_parser = Uses::default())]
+    consumer_config: Vec<Uses>,
 
     /// Settings in Java's syntax for a command that writes topics; they beat flags
-    #[arg(long, value_name = "FILE", global = true, help_heading = HEADING, value_parser = remembering())]
-    producer_config: Vec<SoFar>,
+    #[arg(long, value_name = "FILE", global = true, value_parser = Uses::default())]
+    producer_config: Vec<Uses>,
 
     /// One setting, by Java's or librdkafka's name; it beats all others
-    #[arg(short = 'X', value_name = "KEY=VALUE", global = true, help_heading = HEADING, value_parser = remembering())]
-    overrides: Vec<SoFar>,
+    #[arg(short = 'X', value_name = "KEY=VALUE", global = true, value_parser = Uses::default())]
+    overrides: Vec<Uses>,
 }
 
 impl ConnectionArgs {
@@ -110,7 +109,7 @@ impl ConnectionArgs {
         let mut layers = Vec::new();
         for brokers in all(&self.bootstrap_servers) {
             let mut layer = Layer::default();
-            layer.push("--bootstrap-servers", BROKERS_KEY, text(brokers, "--bootstrap-servers")?);
+            layer.push("--bootstrap-servers", BROKERS_KEY, text(&brokers, "--bootstrap-servers")?);
             layers.push(layer);
         }
         let mut security = Layer::default();
@@ -133,7 +132,7 @@ impl ConnectionArgs {
         let mut layer = Layer::default();
         for pair in all(&self.overrides) {
             // Not left to clap, whose message would repeat a password.
-            let (key, value) = text(pair, "-X")?.split_once('=').ok_or_else(|| Error::usage("-X takes KEY=VALUE"))?;
+            let (key, value) = text(&pair, "-X")?.split_once('=').ok_or_else(|| Error::usage("-X takes KEY=VALUE"))?;
             layer.push_typed("-X", key.trim(), value);
         }
         Ok(layer)
@@ -159,28 +158,34 @@ fn environment() -> Result<Layer> {
     Ok(layer)
 }
 
-fn read(paths: &[SoFar], reader: fn(&Path) -> Result<Layer>) -> Result<Vec<Layer>> {
+fn read(paths: &[Uses], reader: fn(&Path) -> Result<Layer>) -> Result<Vec<Layer>> {
     all(paths).iter().map(|path| reader(Path::new(path))).collect()
 }
 
-fn text<'a>(value: &'a OsString, origin: &str) -> Result<&'a str> {
+fn text<'a>(value: &'a OsStr, origin: &str) -> Result<&'a str> {
     value.to_str().ok_or_else(|| Error::usage("the value is not UTF-8").at(origin))
 }
 
-/// Every value that a flag has had, up to and including one use of it.
-#[derive(Clone)]
-struct SoFar(Vec<OsString>);
+/// A parser that remembers every value of its flag, and yields that memory. Of a global flag that is used on both
+/// sides of the verb, clap itself keeps only the values after it.
+#[derive(Clone, Default)]
+struct Uses(Arc<Mutex<Vec<(usize, OsString)>>>);
 
-/// Of a global flag used on both sides of the verb, clap keeps only the values after it. This parser keeps them all.
-fn remembering() -> impl TypedValueParser<Value = SoFar> {
-    let seen = Arc::new(Mutex::new(Vec::new()));
-    OsStringValueParser::new().map(move |value| {
-        let mut seen = seen.lock().unwrap_or_else(PoisonError::into_inner);
-        seen.push(value);
-        SoFar(seen.clone())
-    })
+impl TypedValueParser for Uses {
+    type Value = Self;
+
+    fn parse_ref(&self, command: &clap::Command, _: Option<&clap::Arg>, value: &OsStr) -> Result<Self, clap::Error> {
+        // clap parses the last value before a verb after the verb's own. A verb's full name extends its parent's.
+        let depth = command.get_bin_name().map_or(0, str::len);
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push((depth, value.to_owned()));
+        Ok(self.clone())
+    }
 }
 
-fn all(uses: &[SoFar]) -> &[OsString] {
-    uses.last().map_or(&[], |so_far| &so_far.0)
+/// A flag's values, in the order typed.
+fn all(uses: &[Uses]) -> Vec<OsString> {
+    let Some(Uses(memory)) = uses.first() else { return Vec::new() };
+    let mut values = memory.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    values.sort_by_key(|&(depth, _)| depth);
+    values.into_iter().map(|(_, value)| value).collect()
 }

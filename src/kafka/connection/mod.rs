@@ -1,5 +1,8 @@
 //! Opens one connection to one broker, and reads its answers.
 
+mod login;
+mod tls;
+
 use std::fmt::Display;
 use std::io;
 use std::ops::RangeInclusive;
@@ -43,18 +46,24 @@ impl Connection {
     async fn handshake(address: &str, settings: &Settings) -> Result<Self> {
         let socket = TcpStream::connect(address).await.map_err(network)?;
         socket.set_nodelay(true).map_err(network)?;
-        let mut connection =
-            Self { stream: Box::new(socket), encoder: Encoder::new(&settings.client_id), expires_at: None };
+        let stream: Box<dyn Stream> = match &settings.tls {
+            Some(tls) => Box::new(tls::start(socket, address, tls).await?),
+            None => Box::new(socket),
+        };
+        let mut connection = Self { stream, encoder: Encoder::new(&settings.client_id), expires_at: None };
         let versions = connection.call(ApiVersionsRequest::default(), settings).await?;
         api::check(versions.error_code)?;
         connection.encoder.learn(&versions);
+        if let Some(login) = &settings.login {
+            connection.log_in(login, settings).await?;
+        }
         Ok(connection)
     }
 
     /// One step of the handshake.
     async fn call<R: Api>(&mut self, request: R, settings: &Settings) -> Result<R::Response> {
         let request = self.encoder.encode(request)?;
-        self.stream.write_all(&request.frame).await.map_err(network)?;
+        self.stream.write_all(&request.frame).await.map_err(tls::broken)?;
         let frame =
             read_answer(&mut self.stream, request.correlation_id, MAX_HANDSHAKE_BYTES, settings.connect_timeout);
         api::decode::<R>(frame.await?, request.version)
@@ -69,7 +78,11 @@ pub(super) async fn read_answer(
     patience: Duration,
 ) -> Result<Bytes> {
     let not_kafka = || Error::failed("what answers there is not a Kafka broker").hint("check the address and the port");
-    let size = within(patience, stream.read_u32()).await? as usize;
+    let size = within(patience, stream.read_u32()).await?;
+    if tls::is_alert(size) {
+        return Err(Error::failed("this port expects TLS").hint("use --security-protocol SSL or SASL_SSL"));
+    }
+    let size = size as usize;
     if !(4..=limit_bytes).contains(&size) || within(patience, stream.read_i32()).await? != correlation_id {
         return Err(not_kafka());
     }
@@ -87,7 +100,7 @@ pub(super) async fn read_answer(
 async fn within<T>(patience: Duration, read: impl Future<Output = io::Result<T>>) -> Result<T> {
     match timeout(patience, read).await {
         Ok(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Err(closed()),
-        Ok(outcome) => outcome.map_err(network),
+        Ok(outcome) => outcome.map_err(tls::broken),
         Err(_) => Err(silent_for(patience)),
     }
 }

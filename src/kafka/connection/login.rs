@@ -1,0 +1,86 @@
+//! Carries a SASL exchange in Kafka's requests.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest, SaslHandshakeResponse};
+use tokio::time::Instant;
+
+use super::Connection;
+use crate::kafka::Settings;
+use crate::kafka::api::{self, Api};
+use crate::kafka::settings::Login;
+use crate::{Error, Result};
+
+/// The rest of a session is for the requests that are still in flight.
+const USABLE_SHARE_OF_SESSION: f64 = 0.75;
+
+impl Api for SaslHandshakeRequest {
+    // After version 0, the exchange would travel outside Kafka's requests.
+    const USED: RangeInclusive<i16> = 1..=1;
+}
+
+impl Api for SaslAuthenticateRequest {
+    const USED: RangeInclusive<i16> = 0..=2;
+}
+
+impl Connection {
+    pub(super) async fn log_in(&mut self, login: &Login, settings: &Settings) -> Result<()> {
+        let offer = self.propose(login.mechanism, settings).await?;
+        check_offer(&offer, login.mechanism)?;
+        let mut exchange = login.start()?;
+        let mut step = exchange.step(None)?;
+        while !step.message.is_empty() {
+            let asked_at = Instant::now();
+            let request = SaslAuthenticateRequest::default().with_auth_bytes(step.message.into());
+            let answer = self.call(request, settings).await?;
+            api::check_explained(answer.error_code, answer.error_message.as_ref()).map_err(|cause| {
+                let (user, mechanism) = (&login.username, login.mechanism);
+                Error::failed(format_args!("cannot log in as {user:?} with {mechanism}: {cause}"))
+                    .hint("check the user name and the password")
+            })?;
+            if let Ok(lifetime_ms @ 1..) = u64::try_from(answer.session_lifetime_ms) {
+                self.expires_at =
+                    asked_at.checked_add(Duration::from_millis(lifetime_ms).mul_f64(USABLE_SHARE_OF_SESSION));
+            }
+            if !step.more {
+                break;
+            }
+            step = exchange.step(Some(&answer.auth_bytes))?;
+        }
+        Ok(())
+    }
+
+    /// Finds out whether first contact failed for want of a login: a listener that wants one just hangs up.
+    pub async fn missing_login(settings: &Settings) -> Option<Error> {
+        let address = settings.bootstrap_servers.first().filter(|_| settings.login.is_none())?;
+        let offer = Self::open(address, settings).await.ok()?.propose("PLAIN", settings).await.ok()?;
+        let protocol = if settings.tls.is_some() { "SASL_SSL" } else { "SASL_PLAINTEXT" };
+        (!offer.mechanisms.is_empty()).then(|| {
+            Error::failed(format_args!("{address}: this port needs a SASL login ({})", offered(&offer)))
+                .hint(format_args!("give --security-protocol {protocol}, a mechanism, a user name and a password"))
+        })
+    }
+
+    async fn propose(&mut self, mechanism: &str, settings: &Settings) -> Result<SaslHandshakeResponse> {
+        self.call(SaslHandshakeRequest::default().with_mechanism(api::text(mechanism)), settings).await
+    }
+}
+
+fn check_offer(offer: &SaslHandshakeResponse, mechanism: &str) -> Result<()> {
+    match ResponseError::try_from_code(offer.error_code) {
+        Some(ResponseError::UnsupportedSaslMechanism) => Err(Error::failed(format_args!(
+            "the broker does not support the SASL mechanism {mechanism}; it has {}",
+            offered(offer)
+        ))),
+        Some(ResponseError::IllegalSaslState) => {
+            Err(Error::failed("this port takes no SASL login").hint("use --security-protocol PLAINTEXT or SSL"))
+        }
+        _ => api::check(offer.error_code),
+    }
+}
+
+fn offered(offer: &SaslHandshakeResponse) -> String {
+    offer.mechanisms.iter().map(|name| name.escape_debug().to_string()).collect::<Vec<_>>().join(", ")
+}
