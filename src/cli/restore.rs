@@ -1,14 +1,113 @@
 //! `ktape restore`.
 
-use ktape::{Error, Result};
+use ktape::Result;
+use ktape::deck::restore::{Groups, Restoration, RestoreOptions};
+use ktape::flow::{Renaming, TopicMap};
+use serde_json::{Value, json};
 
-use super::{Context, Status};
+use super::args::{TapeArgs, WindowArgs, pair};
+use super::connection::Role;
+use super::{Context, Status, report, show};
 
-/// Not built yet
+const EXAMPLES: &str = "\
+Examples:
+  ktape -b new-cluster:9092 restore s3://backups/prod --all-groups
+  ktape restore s3://backups/prod --include orders --topic-map orders=orders-at-nine --until 2026-03-01T09:00Z";
+
+/// Bring topics and consumer groups back from a cassette, exactly
 #[derive(clap::Args)]
-#[command(hide = true, after_help = "ktape restore")]
-pub struct Args {}
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    tape: TapeArgs,
+    /// Restore a topic under another name; '*=restored.*' renames them all
+    #[arg(long, value_name = "OLD=NEW")]
+    topic_map: Vec<Renaming>,
+    /// Bring back this consumer group's offsets; may be repeated
+    #[arg(long, conflicts_with = "all_groups")]
+    group: Vec<String>,
+    /// Bring back every consumer group's offsets
+    #[arg(long)]
+    all_groups: bool,
+    /// A setting for the topics that are created, which beats the recorded one; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    topic_config: Vec<(String, String)>,
+    /// The replication factor of the topics that are created [default: the broker's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
+    replication_factor: Option<i16>,
+    /// Finish a restore that was interrupted
+    #[arg(long)]
+    resume: bool,
+    /// Run the checks and print the plan, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    window: WindowArgs,
+}
 
-pub async fn run(_: Args, _: &Context) -> Result<Status> {
-    Err(Error::usage("restore is not built yet"))
+pub async fn run(args: Args, context: &Context) -> Result<Status> {
+    let window = args.window.window();
+    let options = RestoreOptions {
+        map: TopicMap(args.topic_map),
+        max_records: window.max_records,
+        groups: if args.all_groups { Groups::All } else { Groups::Named(args.group) },
+        topic_config: args.topic_config.into_iter().collect(),
+        replication_factor: args.replication_factor,
+        resume: args.resume,
+    };
+    let cassette = context.unless_stopped(args.tape.tape()?.open(&window)).await?;
+    let cluster = context.cluster(Role::Producer).await?;
+    let restoration = context.unless_stopped(Restoration::prepare(&cluster, cassette, &options)).await?;
+    if args.dry_run {
+        restoration.notes.iter().for_each(|note| report::say(format_args!("note: {note}")));
+        let printed = if context.json { report::result(as_json(&restoration, true)) } else { print_plan(&restoration) };
+        return printed.map(|()| Status::Done);
+    }
+    if restoration.records_in_place() > 0 {
+        report::say(format_args!("resuming after {}", show::counted(restoration.records_in_place(), "record")));
+    }
+    let outcome = context.with_progress("restoring", restoration.run(&context.job)).await?;
+    let status = report::summary(context, "restored", &outcome, as_json(&restoration, false))?;
+    if status != Status::Interrupted && !restoration.groups.is_empty() {
+        report::say(format_args!(
+            "committed and checked the offsets of {}",
+            show::counted(restoration.groups.len() as u64, "group")
+        ));
+    }
+    Ok(status)
+}
+
+fn print_plan(restoration: &Restoration) -> Result<()> {
+    let line = |text: String| report::result(show::printable(text.as_bytes()));
+    for topic in &restoration.topics {
+        line(show::route(&topic.source, topic.records, &topic.target))?;
+        topic.settings.iter().try_for_each(|(name, value)| line(format!("  {name}={value}")))?;
+    }
+    for (id, offsets) in &restoration.groups {
+        line(format!("group {id}"))?;
+        offsets
+            .iter()
+            .try_for_each(|(partition, position)| line(format!("  {partition} at offset {}", position.offset)))?;
+    }
+    let records = restoration.topics.iter().map(|topic| topic.records).sum::<u64>() - restoration.records_in_place();
+    line(format!("it would send {}; nothing was changed", show::counted(records, "record")))
+}
+
+fn as_json(restoration: &Restoration, dry_run: bool) -> Value {
+    let topics = restoration.topics.iter().map(|topic| {
+        let mut route = show::route_as_json(&topic.source, topic.records, &topic.target);
+        route["settings"] = json!(topic.settings);
+        route
+    });
+    let groups = restoration.groups.iter().flat_map(|(id, offsets)| {
+        offsets.iter().map(move |(partition, position)| {
+            json!({"group": id, "topic": *partition.topic, "partition": partition.index, "offset": position.offset})
+        })
+    });
+    json!({
+        "dry_run": dry_run,
+        "records_in_place": restoration.records_in_place(),
+        "topics": topics.collect::<Vec<_>>(),
+        "groups": groups.collect::<Vec<_>>(),
+    })
 }

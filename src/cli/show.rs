@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use ktape::cassette::{Tally, Traffic};
+use ktape::flow::Target;
+use serde_json::{Value, json};
 
 pub const SPARKLINE_COLUMNS: usize = 60;
 
@@ -44,6 +46,19 @@ pub fn sparkline(values: &[f64]) -> String {
 /// The traffic between the tally's first and last times.
 pub fn rhythm(traffic: &Traffic, tally: &Tally, columns: usize) -> Option<String> {
     Some(sparkline(&traffic.columns(tally.earliest_ms?, tally.latest_ms?, columns)))
+}
+
+/// Where a topic's records would go, as a line of a plan.
+pub fn route(source: &str, records: u64, target: &Target) -> String {
+    let (records, partitions) =
+        (counted(records, "record"), counted(target.partitions.unsigned_abs().into(), "partition"));
+    let new = if target.to_create.is_some() { ", to be created" } else { "" };
+    format!("{source} ({records}) -> {} ({partitions}{new})", target.name)
+}
+
+pub fn route_as_json(source: &str, records: u64, target: &Target) -> Value {
+    let create = target.to_create.is_some();
+    json!({"from": source, "to": *target.name, "records": records, "partitions": target.partitions, "create": create})
 }
 
 /// Text that cannot command a terminal: control characters and bytes that are not UTF-8 are escaped.

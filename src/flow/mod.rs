@@ -4,6 +4,7 @@ mod assignments;
 mod counters;
 mod input;
 mod job;
+mod objection;
 mod pacer;
 mod schedule;
 mod sink;

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
-
-use jiff::Timestamp;
 
 use super::Timestamps;
-use crate::batch::{Demands, MAX_BATCH_BYTES, TopicPartition};
+use super::objection::Objection;
+use crate::batch::{Codec, Demands, MAX_BATCH_BYTES, TopicPartition};
 use crate::cassette::Tally;
 use crate::kafka::{Cluster, NewTopic, Settings, Topic};
 use crate::topic::check_partition_count;
@@ -92,7 +90,7 @@ impl Target {
     pub(crate) fn demands(&self, settings: &Settings, timestamps: Timestamps) -> Demands {
         let limits = ["max.message.bytes", "segment.bytes"].map(|name| usize::try_from(self.config.number(name)?).ok());
         let topic_codec = self.config.get("compression.type").and_then(|name| match name {
-            "uncompressed" => Some(crate::batch::Codec::None),
+            "uncompressed" => Some(Codec::None),
             name => name.parse().ok(),
         });
         Demands {
@@ -117,65 +115,17 @@ impl Target {
 
     /// Refuses records whose original timestamps the topic would overwrite, reject, or delete for their age.
     pub(crate) fn check_timestamps(&self, records: &Tally, now_ms: i64) -> Result<()> {
-        let refuse = |problem: String, setting: &str| {
-            let how = match self.to_create {
-                Some(_) => format!("add --topic-config {setting}"),
-                None => format!("set {setting} on the topic, or create another with --topic-config {setting}"),
-            };
-            Err(Error::failed(format_args!("{} {problem}", self.name)).hint(how))
+        self.refuse(self.config.objection_to_timestamps(records, now_ms))?;
+        self.refuse(self.config.objection_to_keeping(records, 0, now_ms))
+    }
+
+    /// Words an objection, with the way out.
+    pub(crate) fn refuse(&self, objection: Option<Objection>) -> Result<()> {
+        let Some(Objection { problem, remedy }) = objection else { return Ok(()) };
+        let how = match self.to_create {
+            Some(_) => format!("add --topic-config {remedy}"),
+            None => format!("set {remedy} on the topic, or create another with --topic-config {remedy}"),
         };
-        if records.records > 0 && self.config.get("message.timestamp.type") == Some("LogAppendTime") {
-            let problem = "would overwrite the original timestamps, as it has message.timestamp.type=LogAppendTime";
-            return refuse(problem.to_owned(), "message.timestamp.type=CreateTime");
-        }
-        let oldest_ms = if records.has_zero_time { Some(0) } else { records.earliest_ms };
-        let age = oldest_ms.map(|time_ms| (time_ms, now_ms.saturating_sub(time_ms)));
-        let lead = records.latest_ms.map(|time_ms| (time_ms, time_ms.saturating_sub(now_ms)));
-        let limits = [
-            ("retention.ms", age.filter(|_| self.config.has_policy("delete")), "delete at once", -1),
-            ("message.timestamp.before.max.ms", age, "reject", i64::MAX),
-            ("message.timestamp.after.max.ms", lead, "reject", i64::MAX),
-            ("message.timestamp.difference.max.ms", age, "reject", i64::MAX),
-            ("message.timestamp.difference.max.ms", lead, "reject", i64::MAX),
-        ];
-        for (setting, extreme, fate, no_limit) in limits {
-            if let (Some(limit_ms @ 0..), Some((time_ms, distance_ms))) = (self.config.number(setting), extreme)
-                && distance_ms > limit_ms
-            {
-                let time = Timestamp::from_millisecond(time_ms).unwrap_or(Timestamp::MAX);
-                let limit =
-                    jiff::SignedDuration::try_from(Duration::from_millis(limit_ms.unsigned_abs())).unwrap_or_default();
-                let problem =
-                    format!("would {fate} the records stamped {time}, as its {setting} is {limit_ms} ({limit:#})");
-                return refuse(problem, &format!("{setting}={no_limit}"));
-            }
-        }
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn verdict(settings: &[(&str, &str)], records: Tally) -> Option<String> {
-        let values = settings.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        let config = TopicConfig { values, ..TopicConfig::default() };
-        let target = Target { name: "t".into(), id: None, partitions: 1, config, to_create: None };
-        target.check_timestamps(&records, 10_000).err().map(|error| error.to_string())
-    }
-
-    #[test]
-    fn original_timestamps_are_refused_only_where_they_would_not_last() {
-        let records = Tally { records: 2, earliest_ms: Some(4000), latest_ms: Some(12_000), ..Tally::default() };
-        let keeps = |millis| [("cleanup.policy", "compact,delete"), ("retention.ms", millis)];
-        assert_eq!(verdict(&[], records), None);
-        assert_eq!(verdict(&keeps("-1"), records), None);
-        assert_eq!(verdict(&keeps("6000"), records), None);
-        assert_eq!(verdict(&[("cleanup.policy", "compact"), ("retention.ms", "1")], records), None);
-        assert!(verdict(&keeps("5999"), records).unwrap().contains("retention.ms=-1"));
-        assert!(verdict(&keeps("6000"), Tally { has_zero_time: true, ..records }).unwrap().contains("1970"));
-        assert!(verdict(&[("message.timestamp.after.max.ms", "1999")], records).unwrap().contains("would reject"));
-        assert!(verdict(&[("message.timestamp.type", "LogAppendTime")], records).unwrap().contains("would overwrite"));
+        Err(Error::failed(format_args!("{} would {problem}", self.name)).hint(how))
     }
 }
