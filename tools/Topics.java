@@ -61,6 +61,8 @@ public final class Topics {
             case "fill" -> TopicsTraffic.fill(args);
             case "shape" -> TopicsTraffic.shape(args);
             case "load" -> TopicsTraffic.load(args);
+            case "lateness" -> TopicsMeasure.lateness(args.next("SOURCE"), args.next("TARGET"), Double.parseDouble(args.last("RATE")));
+            case "tally" -> TopicsMeasure.tally(args.last("TOPIC"));
             case "serve" -> TopicsServer.serve();
             default -> TopicsAdmin.run(words[0], args);
         }
