@@ -200,7 +200,7 @@ fn edited(frame: Bytes, request: &Pending, shared: &Shared) -> Bytes {
 }
 
 /// A whole frame, with its length in front.
-fn read_frame(mut stream: &TcpStream) -> io::Result<Bytes> {
+pub(super) fn read_frame(mut stream: &TcpStream) -> io::Result<Bytes> {
     let mut length = [0; 4];
     stream.read_exact(&mut length)?;
     let mut frame = vec![0; 4 + u32::from_be_bytes(length) as usize];

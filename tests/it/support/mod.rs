@@ -1,12 +1,10 @@
 //! The harness. A typical test:
 //!
 //! ```ignore
-//! let (kafka, folder) = (kafka(), Folder::new());
-//! let (topic, tape) = (kafka.topic_with("orders", 3, &numbered(100, 3)), folder.path("tape"));
+//! let (kafka, tape, records) = (kafka(), Tape::blank(), numbered(100, 3));
+//! let topic = kafka.topic_with("orders", 3, &records);
 //! kafka.ktape(format!("record -t {topic} --until now --cassette {tape}")).succeeds();
-//! let copy = kafka.topic("copy", 3, &[]);
-//! kafka.ktape(format!("play {tape} -t {copy} --playback-rate 0 --timestamps original")).succeeds();
-//! assert_same(&kafka.dump(&copy), &kafka.dump(&topic));
+//! assert_same(&kafka.played(&tape, 3, EXACTLY), &records);
 //! ```
 
 mod cluster;
@@ -17,8 +15,10 @@ mod http_proxy;
 mod judge;
 mod kafka_proxy;
 mod loopback;
+mod raw;
 mod records;
 mod s3;
+mod tape;
 
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -34,9 +34,11 @@ pub use judge::{Member, PartitionState, Writer};
 pub use kafka_protocol::messages::ApiKey;
 pub use kafka_proxy::{KafkaProxy, KafkaRequest};
 pub use loopback::{Server, nowhere};
-pub use records::{EPOCH_MS, Record, assert_same, by_partition, numbered, texts, without_timestamps};
+pub use raw::RawRecords;
+pub use records::{EPOCH_MS, Record, assert_same, by_partition, noise, numbered, texts, without_timestamps};
 pub use rustix::process::Signal;
 pub use s3::{S3, s3};
+pub use tape::{EXACTLY, Tape};
 
 /// How long anything may take before a test calls it a hang. It is no measure of speed.
 pub const PATIENCE: Duration = Duration::from_secs(240);

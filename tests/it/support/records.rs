@@ -94,6 +94,13 @@ pub fn numbered(count: usize, partitions: usize) -> Vec<Record> {
     (0..count).map(|n| record(n).in_partition((n % partitions) as i32)).collect()
 }
 
+/// Seeded bytes that do not compress.
+pub fn noise(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
 /// In the order of a dump: by partition, and within it as given.
 pub fn by_partition(records: &[Record]) -> Vec<Record> {
     let mut records = records.to_vec();

@@ -1,0 +1,89 @@
+//! Cassettes for tests.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde_json::Value;
+
+use super::{Folder, Kafka, Record, files_under, ktape};
+
+/// The flags with which `play` makes an exact copy, at once.
+pub const EXACTLY: &str = "--playback-rate 0 --timestamps original";
+
+/// The place of a cassette, in a folder of its own. It displays as its path.
+pub struct Tape(Folder);
+
+impl Tape {
+    /// A place where there is no cassette yet.
+    pub fn blank() -> Self {
+        Self(Folder::new())
+    }
+
+    /// What `ktape cat` reads from it, with the flags in `window`.
+    #[track_caller]
+    pub fn records(&self, window: &str) -> Vec<Record> {
+        ktape(format!("cat {self} --format json {window}")).succeeds().records()
+    }
+
+    /// Its `.log` and `.log.zst` files.
+    pub fn segments(&self) -> Vec<PathBuf> {
+        [".log", ".log.zst"].iter().flat_map(|suffix| files_under(self.to_string(), suffix)).collect()
+    }
+}
+
+impl fmt::Display for Tape {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0.path("tape"))
+    }
+}
+
+impl Kafka {
+    /// Records all that the topic holds.
+    #[track_caller]
+    pub fn record(&self, topic: &str) -> Tape {
+        let tape = Tape::blank();
+        self.ktape(format!("record -t {topic} --until now --cassette {tape}")).succeeds();
+        tape
+    }
+
+    /// A cassette of these records, from a new topic.
+    #[track_caller]
+    pub fn tape_of(&self, partitions: usize, records: &[Record]) -> Tape {
+        self.record(&self.topic_with("source", partitions, records))
+    }
+
+    /// Plays the tape into a new topic with these flags, and gives what the judge finds there.
+    #[track_caller]
+    pub fn played(&self, tape: &Tape, partitions: usize, flags: &str) -> Vec<Record> {
+        let target = self.topic("target", partitions, &["max.message.bytes=8388608"]);
+        self.ktape(format!("play {tape} -t {target} {flags}")).succeeds();
+        self.dump(&target)
+    }
+}
+
+impl super::Finished {
+    /// Stdout, as the JSON Lines of `cat --format json`.
+    #[track_caller]
+    pub fn records(&self) -> Vec<Record> {
+        self.json_lines().iter().map(from_json_line).collect()
+    }
+}
+
+fn from_json_line(line: &Value) -> Record {
+    let bytes = |field: &Value| match field {
+        Value::Null => None,
+        Value::String(text) => Some(text.clone().into_bytes()),
+        other => Some(BASE64_STANDARD.decode(other["base64"].as_str().unwrap()).unwrap()),
+    };
+    // Java reads a name that is not UTF-8 in the same lossy way.
+    let header = |pair: &Value| (String::from_utf8_lossy(&bytes(&pair[0]).unwrap()).into_owned(), bytes(&pair[1]));
+    Record {
+        partition: line["partition"].as_i64().unwrap() as i32,
+        timestamp: line["timestamp"].as_i64().unwrap(),
+        key: bytes(&line["key"]),
+        value: bytes(&line["value"]),
+        headers: line["headers"].as_array().unwrap().iter().map(header).collect(),
+    }
+}
