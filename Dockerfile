@@ -1,0 +1,17 @@
+# docker build -t ktape . && docker run --rm ktape demo
+FROM rust:1.95-bookworm AS build
+WORKDIR /source
+COPY . .
+# A container has no microphone or speakers. Audio files still work.
+RUN cargo build --release --locked --no-default-features
+
+FROM debian:bookworm-slim
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates tzdata \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 1000 --home-dir /data ktape \
+    && install -d -o ktape /data
+COPY --from=build /source/target/release/ktape /usr/local/bin/
+USER 1000
+WORKDIR /data
+ENTRYPOINT ["ktape"]
