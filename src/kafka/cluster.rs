@@ -12,6 +12,7 @@ use uuid::Uuid;
 
 use super::Settings;
 use super::api::{Api, api, check, text};
+use super::connection::Connection;
 use super::link::Link;
 use super::retry::{Retry, may_pass};
 use crate::batch::TopicPartition;
@@ -83,6 +84,9 @@ impl Cluster {
             match retry.after(error.clone(), Instant::now(), FIRST_CONTACT_PATIENCE) {
                 Ok(wait) if !slow => tokio::time::sleep(wait).await,
                 _ if error.kind() == ErrorKind::Network => {
+                    if !slow && let Some(error) = Connection::missing_login(cluster.settings()).await {
+                        return Err(error);
+                    }
                     return Err(error
                         .at("cannot reach Kafka")
                         .hint("check --bootstrap-servers, and that a broker runs there"));
