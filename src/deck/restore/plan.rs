@@ -157,13 +157,12 @@ fn plan_topic(
     own: BTreeMap<String, String>,
     defaults: &TopicConfig,
 ) -> Result<TopicPlan> {
-    let (source, tally, now_ms) = (topic.description.name.clone(), topic.tally(), now_ms());
+    let (source, tally) = (topic.description.name.clone(), topic.tally());
     if target.partitions < topic.description.partitions {
         let (name, has, needs) = (&target.name, target.partitions, topic.description.partitions);
         return Err(Error::failed(format_args!("{name} has too few partitions: {has}, and {source} had {needs}"))
             .hint("add partitions to it, delete it, or restore under another name with --topic-map"));
     }
-    let largest_partition_bytes = topic.tracks.iter().map(|track| track.tally().bytes).max().unwrap_or(0);
     let mut plan = TopicPlan {
         source,
         target: target.clone(),
@@ -172,8 +171,6 @@ fn plan_topic(
         deferred: BTreeMap::new(),
     };
     if !is_ours(&target) {
-        target.check_timestamps(&tally, now_ms)?;
-        target.refuse(target.config.objection_to_keeping(&tally, largest_partition_bytes, now_ms))?;
         return Ok(plan);
     }
 
@@ -182,8 +179,8 @@ fn plan_topic(
         target.config = defaults.clone();
         target.config.values.extend(own.clone());
     }
-    target.refuse(target.config.objection_to_keeping(&tally, largest_partition_bytes, now_ms))?;
-    if unfinished || settings::needs_interim(&target.config, &tally, now_ms) {
+    check_retention(topic, &target)?;
+    if unfinished || settings::needs_interim(&target.config, &tally, now_ms()) {
         let interim: Vec<_> = settings::interim(&plan.target.config).collect();
         plan.deferred = interim.iter().map(|(name, _)| (name.clone(), own.get(name).cloned())).collect();
         plan.target.to_create.iter_mut().for_each(|new| new.config.extend(interim.clone()));
@@ -192,8 +189,15 @@ fn plan_topic(
     Ok(TopicPlan { settings: own, ..plan })
 }
 
-/// Reads a topic's records, but only if its target might turn one away.
+fn check_retention(topic: &RecordedTopic, target: &Target) -> Result<()> {
+    let largest_partition_bytes = topic.tracks.iter().map(|track| track.tally().bytes).max().unwrap_or(0);
+    target.refuse(target.config.objection_to_keeping(&topic.tally(), largest_partition_bytes, now_ms()))
+}
+
+/// Checks that the target takes and keeps the records. They are read only if it might turn one away.
 async fn check_records(cluster: &Cluster, cassette: &Cassette, topic: &RecordedTopic, target: &Target) -> Result<()> {
+    target.check_timestamps(&topic.tally(), now_ms())?;
+    check_retention(topic, target)?;
     let demands = target.demands(cluster.settings(), Timestamps::Original);
     if demands.keys || topic.tally().largest_batch_bytes > demands.max_batch_bytes as u64 {
         let mut source = Source::in_order(&Cassette { topics: vec![topic.clone()], ..cassette.clone() }, None);
