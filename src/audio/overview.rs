@@ -1,0 +1,102 @@
+//! What sound a cassette holds, from a small part of it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::stream::Label;
+use super::{Format, StreamId};
+use crate::batch::{Chunk, Record};
+use crate::cassette::{Cassette, Reel, Track};
+use crate::{At, Result};
+
+/// A longer track is sampled: one block for each column of the waveform.
+const WHOLE_TRACK_BYTES: u64 = 16 << 20;
+const MAX_TOPICS: usize = 32;
+const MAX_STREAMS: usize = 10;
+
+/// One stream of a cassette, in one format.
+#[derive(Clone, Debug)]
+pub struct Overview {
+    /// Which stream.
+    pub stream: StreamId,
+    /// Its format.
+    pub format: Format,
+    /// How long it is.
+    pub length: Duration,
+    /// Whether only a sample was read, which makes the length an estimate.
+    pub sampled: bool,
+    /// Its loudest samples from start to end, with full scale at 1.
+    pub waveform: Vec<f64>,
+}
+
+/// The first few streams, with waveforms of up to `columns`. A topic that does not start with sound costs one block.
+pub async fn overviews(cassette: &Cassette, columns: usize) -> Result<Vec<Overview>> {
+    let mut all = Vec::new();
+    for topic in cassette.topics.iter().take(MAX_TOPICS) {
+        for track in topic.tracks.iter().filter(|track| track.tally().records > 0) {
+            let found = if all.len() < MAX_STREAMS { of_track(track, columns).await? } else { Vec::new() };
+            if found.is_empty() {
+                break;
+            }
+            all.extend(found);
+        }
+    }
+    all.truncate(MAX_STREAMS);
+    Ok(all)
+}
+
+async fn of_track(track: &Arc<Track>, columns: usize) -> Result<Vec<Overview>> {
+    let (tally, mut reel) = (track.tally(), Reel::new(Arc::clone(track)));
+    let sampled = tally.bytes > WHOLE_TRACK_BYTES;
+    let stride = if sampled { (track.offsets.end - track.offsets.start) / columns.max(1) as i64 } else { 0 };
+    let (mut found, mut read_records, mut offset) = (Vec::new(), 0, track.offsets.start);
+    while let Some(read) = reel.advance(0).await? {
+        let chunk = read.await?;
+        note(&chunk, &mut found).at(&chunk.partition)?;
+        if found.is_empty() {
+            break;
+        }
+        read_records += chunk.record_count();
+        offset = chunk.next_offset.max(offset.saturating_add(stride));
+        reel.seek(offset);
+    }
+    for overview in &mut found {
+        if sampled {
+            overview.length = overview.length.mul_f64(tally.records as f64 / read_records as f64);
+        }
+        (overview.sampled, overview.waveform) = (sampled, loudest_of_each(&overview.waveform, columns));
+    }
+    Ok(found)
+}
+
+/// Adds each record of sound to its stream, with its peak at the end of the waveform.
+fn note(chunk: &Chunk, found: &mut Vec<Overview>) -> Result<()> {
+    for batch in &chunk.batches {
+        for record in batch.unpack()?.records() {
+            let record = record?;
+            let Some((format, frames, peak)) = measure(&record) else { continue };
+            let stream = StreamId::of(&chunk.partition, &record);
+            let length = format.length_of(frames);
+            if let Some(known) = found.iter_mut().find(|known| known.stream == stream && known.format == format) {
+                known.length += length;
+                known.waveform.push(peak);
+            } else if found.len() < MAX_STREAMS {
+                found.push(Overview { stream, format, length, sampled: false, waveform: vec![peak] });
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A record's format, frames and peak. One that does not say that it is sound, in a way that we know, has none.
+fn measure(record: &Record<'_>) -> Option<(Format, u64, f64)> {
+    let label = Label::from_headers(record.headers).ok()??;
+    let pcm = label.pcm_of(record.value?).ok()?;
+    Some((label.format, label.format.frames_of(&pcm), label.format.encoding.peak(&pcm).min(1.0)))
+}
+
+fn loudest_of_each(peaks: &[f64], columns: usize) -> Vec<f64> {
+    let columns = columns.min(peaks.len());
+    let share = |column: usize| &peaks[column * peaks.len() / columns..(column + 1) * peaks.len() / columns];
+    (0..columns).map(|column| share(column).iter().copied().fold(0.0, f64::max)).collect()
+}
