@@ -89,12 +89,12 @@ impl Layer {
 
     /// The value of `key`.
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.last(&[key]).map(|entry| entry.value.as_str())
+        self.entries.iter().rfind(|entry| entry.key == key).map(|entry| entry.value.as_str())
     }
 
     /// Where `key` was set, for a message.
     pub fn place_of(&self, key: &str) -> Option<&str> {
-        self.last(&[key]).map(|entry| entry.place.as_str())
+        self.entries.iter().rfind(|entry| entry.key == key).map(|entry| entry.place.as_str())
     }
 
     /// The settings whose keys start with `prefix`, such as `consumer.`, without it.
