@@ -6,6 +6,7 @@ use ktape::flow::{Tape, Window};
 use serde_json::{Value, json};
 
 use super::args::TapeArgs;
+use super::audio::info::Sounds;
 use super::{Context, Status, report, show};
 
 /// Describe a cassette, with no broker
@@ -22,10 +23,13 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
 
 pub async fn describe(tape: &Tape, context: &Context) -> Result<Status> {
     let cassette = context.unless_stopped(tape.open(&Window::default())).await?;
+    let sounds = context.unless_stopped(Sounds::of(&cassette)).await?;
     if context.json {
-        report::result(as_json(&cassette))?;
+        let mut object = as_json(&cassette);
+        object["sound"] = sounds.as_json();
+        report::result(object)?;
     } else {
-        for (label, text) in facts(&cassette) {
+        for (label, text) in facts(&cassette).into_iter().chain(sounds.facts()) {
             report::result(format_args!("{label:<11}{}", show::printable(text.as_bytes())))?;
         }
         print_topics(&cassette)?;

@@ -16,7 +16,7 @@ use ktape::kafka::{Cluster, EmbeddedCluster};
 use ktape::{Error, Result};
 use serde_json::{Value, json};
 
-use super::{Context, Status, report, show};
+use super::{Context, Status, audio, report, show};
 
 const SOURCE: &str = "orders";
 const COPY: &str = "orders-copy";
@@ -47,10 +47,11 @@ struct Stage<'a> {
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let lines = traffic::lines(args.file.as_deref())?;
-    let embedded = EmbeddedCluster::start(&[(SOURCE, PARTITIONS), (COPY, PARTITIONS)])?;
+    let embedded = EmbeddedCluster::start(&[(SOURCE, PARTITIONS), (COPY, PARTITIONS), (audio::demo::TOPIC, 1)])?;
     let folder = tempfile::tempdir()?;
     let mut stage = Stage { context, cluster: embedded.connect().await?, folder: folder.path(), facts: json!({}) };
     context.unless_stopped(stage.replay(lines)).await?;
+    context.unless_stopped(stage.sound()).await?;
     stage.tell(ON_A_REAL_CLUSTER)?;
     if context.json {
         report::result(stage.facts)?;
@@ -93,6 +94,14 @@ impl Stage<'_> {
         self.facts["records"] = sent.records.into();
         self.facts["identical"] = true.into();
         self.tell(format_args!("4. Compared them: all {records} are identical, in the same partitions and order."))
+    }
+
+    async fn sound(&mut self) -> Result<()> {
+        let (report, wav) = audio::demo::tune_to_wav(&self.cluster, self.folder).await?;
+        let (sound, records) = (audio::summary::sound(&report), show::counted(report.outcome.records, "record"));
+        self.facts["tune"] = wav.to_string_lossy().into();
+        self.tell(format_args!("5. Sent a tune through Kafka, {sound} in {records}, and wrote it to a file:"))?;
+        self.tell(format_args!("   {}", wav.display()))
     }
 
     async fn record(&self, topic: &str) -> Result<Cassette> {
