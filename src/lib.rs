@@ -11,6 +11,7 @@ pub mod deck;
 mod error;
 pub mod flow;
 pub mod kafka;
+mod retry;
 mod topic;
 
 pub use error::{At, Error, ErrorKind, Result};

@@ -11,7 +11,6 @@ mod link;
 mod membership;
 mod offsets;
 mod producer;
-mod retry;
 mod router;
 pub mod settings;
 mod topics;
@@ -25,3 +24,5 @@ pub(crate) use offsets::Mark;
 pub(crate) use producer::{Ack, OnAck, Outgoing, Producer, ProducerOptions};
 pub use settings::Settings;
 pub use topics::NewTopic;
+
+use crate::retry;
