@@ -68,8 +68,12 @@ impl TopicSink {
             }
             check(&ack)
         });
-        let options =
-            ProducerOptions { identity: None, stamp_on_send: timestamps == Timestamps::Now, on_ack: Some(on_ack) };
+        let options = ProducerOptions {
+            identity: None,
+            stamp_on_send: timestamps == Timestamps::Now,
+            shares_lines: false,
+            on_ack: Some(on_ack),
+        };
         Ok(Self {
             producer: Producer::start(cluster, options).await?,
             demands: targets.iter().map(|target| target.demands(cluster.settings(), timestamps)).collect(),

@@ -22,6 +22,7 @@ pub(super) struct Lane<T> {
 pub(super) struct Router<T> {
     cluster: Cluster,
     lanes_per_broker: usize,
+    connect: fn(&Cluster, &Arc<str>) -> Link,
     pub lanes: Vec<Lane<T>>,
     /// Each broker's lanes, the next to be given a partition first.
     by_broker: HashMap<Arc<str>, Vec<usize>>,
@@ -37,11 +38,17 @@ impl<T: Default> Router<T> {
         Self {
             cluster,
             lanes_per_broker,
+            connect: Cluster::new_link,
             lanes: Vec::new(),
             by_broker: HashMap::new(),
             stranded: Vec::new(),
             recovery: None,
         }
+    }
+
+    /// Opens no connection of its own, and uses the cluster's shared line to each broker.
+    pub fn sharing(cluster: Cluster) -> Self {
+        Self { connect: Cluster::link, ..Self::new(cluster, 1) }
     }
 
     /// A lane to the partition's leader. Without a leader, the partition is stranded.
@@ -53,7 +60,7 @@ impl<T: Default> Router<T> {
         let own = self.by_broker.entry(Arc::clone(&leader)).or_default();
         if own.len() < self.lanes_per_broker {
             own.push(self.lanes.len());
-            self.lanes.push(Lane { link: self.cluster.new_link(&leader), work: T::default() });
+            self.lanes.push(Lane { link: (self.connect)(&self.cluster, &leader), work: T::default() });
         } else {
             own.rotate_left(1);
         }

@@ -63,7 +63,8 @@ pub(super) struct Driver {
 
 impl Driver {
     pub fn new(cluster: Cluster, identity: Identity, options: ProducerOptions) -> Self {
-        let router = Router::new(cluster.clone(), LANES);
+        let router =
+            if options.shares_lines { Router::sharing(cluster.clone()) } else { Router::new(cluster.clone(), LANES) };
         Self {
             cluster,
             identity,

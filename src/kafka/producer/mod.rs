@@ -64,6 +64,8 @@ pub(crate) struct ProducerOptions {
     pub identity: Option<Identity>,
     /// Moves each batch's times to the moment that it first goes out.
     pub stamp_on_send: bool,
+    /// For one of many producers, which together would otherwise open too many connections.
+    pub shares_lines: bool,
     pub on_ack: Option<OnAck>,
 }
 
