@@ -48,6 +48,9 @@ pub struct Loss {
     pub until: i64,
     /// What happened to them.
     pub cause: LossCause,
+    /// Where exactly, or why, if there is more to say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
 }
 
 /// Why records could not be had.
@@ -64,18 +67,24 @@ pub enum LossCause {
     TombstonesExpired,
     /// A file ends in the middle of a record.
     CutOff,
+    /// A line of a file is not a record.
+    BadLine,
+    /// The format that they were to be written in cannot hold them.
+    Unrepresentable,
 }
 
 impl Loss {
     /// The loss of these offsets.
     pub fn new(offsets: Range<i64>, cause: LossCause) -> Self {
-        Self { from: offsets.start, until: offsets.end, cause }
+        Self { from: offsets.start, until: offsets.end, cause, detail: None }
     }
 }
 
 impl fmt::Display for Loss {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.until > self.from {
+        if self.until.checked_sub(self.from) == Some(1) {
+            write!(f, "offset {}: ", self.from)?;
+        } else if self.until > self.from {
             write!(f, "offsets {} to {}: ", self.from, self.until - 1)?;
         } else {
             write!(f, "from offset {}: ", self.from)?;
@@ -88,6 +97,9 @@ impl fmt::Display for Loss {
             LossCause::TopicGone => "the topic was deleted or re-created",
             LossCause::TombstonesExpired => "left for longer than the topic keeps tombstones, so some may be missing",
             LossCause::CutOff => "the file ends in the middle of a record",
-        })
+            LossCause::BadLine => "a line is not a record",
+            LossCause::Unrepresentable => "left out, as the format cannot hold it",
+        })?;
+        self.detail.iter().try_for_each(|detail| write!(f, " ({detail})"))
     }
 }

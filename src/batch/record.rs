@@ -54,6 +54,11 @@ impl<'a> Headers<'a> {
         self.iter().filter(|(candidate, _)| *candidate == name).last()?.1
     }
 
+    /// The epoch milliseconds that a header holds as decimal text.
+    pub fn time_ms(self, name: &[u8]) -> Option<i64> {
+        str::from_utf8(self.last(name)?).ok()?.trim().parse().ok()
+    }
+
     /// Whether there are none.
     pub fn is_empty(self) -> bool {
         self.count == 0

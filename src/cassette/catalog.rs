@@ -27,6 +27,8 @@ pub struct Cassette {
     pub closed: bool,
     /// The topics that were asked for, by name.
     pub topics: Vec<RecordedTopic>,
+    /// What was passed over or assumed in opening it.
+    pub(crate) remarks: Vec<String>,
 }
 
 /// One topic of a cassette.
@@ -78,7 +80,7 @@ impl Cassette {
         let counts = descriptions.iter().map(|topic| (topic.partitions as usize).saturating_sub(topic.left_out.len()));
         check_partition_count(counts.sum()).at(store)?;
         let topics = load_tracks(store, descriptions, files, Arc::new(runs.closed_writers), &runs.ends).await?;
-        Ok(Self { store: store.clone(), origin: manifest.origin, closed: runs.last_is_closed, topics })
+        Ok(Self { store: store.clone(), origin: manifest.origin, closed: runs.last_is_closed, topics, remarks: Vec::new() })
     }
 
     /// Every track of every topic.

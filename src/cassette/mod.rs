@@ -6,7 +6,7 @@ mod chain;
 mod documents;
 mod groups;
 pub mod jsonl;
-pub(crate) mod kcr;
+pub mod kcr;
 mod layout;
 mod recovery;
 mod reel;

@@ -165,6 +165,6 @@ impl Loader {
 }
 
 fn time_of(record: &Record<'_>, pace_header: Option<&[u8]>) -> Option<i64> {
-    let in_header = pace_header.and_then(|name| str::from_utf8(record.headers.last(name)?).ok()?.trim().parse().ok());
+    let in_header = pace_header.and_then(|name| record.headers.time_ms(name));
     Some(in_header.unwrap_or(record.timestamp_ms)).filter(|time_ms| is_time(*time_ms))
 }
