@@ -109,6 +109,14 @@ impl Sink {
         }
     }
 
+    /// Waits until all that was pushed has left memory.
+    pub async fn flush(&mut self) -> Result<()> {
+        match &mut self.outlet {
+            Outlet::Topic(sink) => sink.flush().await,
+            Outlet::Tape(sink) => sink.write().await,
+        }
+    }
+
     /// Waits for a failure in the background, which may never come.
     pub async fn failed(&self) -> Error {
         match &self.outlet {

@@ -137,7 +137,7 @@ impl TapeSink {
         self.writer.close().await
     }
 
-    async fn write(&mut self) -> Result<()> {
+    pub async fn write(&mut self) -> Result<()> {
         for topic in self.topics.values_mut() {
             for (index, track) in (0..).zip(&mut topic.tracks) {
                 close_batch(&topic.name, index, track, &mut self.writer, &self.counters).await?;
