@@ -84,3 +84,19 @@ fn check_offer(offer: &SaslHandshakeResponse, mechanism: &str) -> Result<()> {
 fn offered(offer: &SaslHandshakeResponse) -> String {
     offer.mechanisms.iter().map(|name| name.escape_debug().to_string()).collect::<Vec<_>>().join(", ")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    #[test]
+    fn a_mechanism_that_the_broker_lacks_fails_for_good_and_names_the_others() {
+        let offer = SaslHandshakeResponse::default()
+            .with_error_code(ResponseError::UnsupportedSaslMechanism.code())
+            .with_mechanisms(vec![api::text("GSSAPI"), api::text("PLAIN")]);
+        let error = check_offer(&offer, "SCRAM-SHA-256").unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Failed);
+        assert!(error.to_string().ends_with("mechanism SCRAM-SHA-256; it has GSSAPI, PLAIN"), "{error}");
+    }
+}

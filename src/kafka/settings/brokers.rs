@@ -51,7 +51,7 @@ fn parse(entry: &Entry) -> Result<Vec<Broker<'_>>> {
     let words = entry.value.split([',', ' ', '\t']).filter(|word| !word.is_empty());
     let brokers: Option<Vec<Broker>> = words.map(parse_one).collect();
     let brokers = brokers.filter(|brokers| !brokers.is_empty());
-    brokers.ok_or_else(|| entry.refuse("expected HOST:PORT, or several with commas between them"))
+    brokers.ok_or_else(|| entry.refuse_value("expected HOST:PORT, or several with commas between them"))
 }
 
 fn parse_one(word: &str) -> Option<Broker<'_>> {

@@ -35,6 +35,10 @@ impl Entry {
     pub fn refuse_value(&self, reason: impl Display) -> Error {
         if self.value.chars().all(|c| c.is_ascii_alphanumeric() || "._-,".contains(c)) {
             Error::usage(reason).at(format_args!("{}={:.80}", self.name(), self.value))
+        } else if self.value.starts_with(['"', '\'']) {
+            self.refuse(reason).hint("leave out the quotes, which count as part of the value")
+        } else if self.value.contains(['#', ';']) {
+            self.refuse(reason).hint("a comment needs a line of its own")
         } else {
             self.refuse(reason)
         }

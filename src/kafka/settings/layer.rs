@@ -111,13 +111,14 @@ impl Layer {
         }
     }
 
-    /// Fails if the layers give one security key two values.
+    /// Fails if both layers have security settings, and not the same ones.
     pub fn require_same_security(&self, other: &Self) -> Result<()> {
-        let theirs = other.security_by_key();
-        let differing = self.security_by_key().into_iter().find_map(|(key, ours)| {
-            theirs.get(key).filter(|theirs| theirs.value != ours.value).map(|theirs| (ours, theirs))
-        });
-        differing.map_or(Ok(()), |(ours, theirs)| Err(ours.refuse(format_args!("{} says otherwise", theirs.place))))
+        let (ours, theirs) = (self.security_by_key(), other.security_by_key());
+        let differs = |key: &str| ours.get(key).map(|entry| &entry.value) != theirs.get(key).map(|entry| &entry.value);
+        match ours.values().chain(theirs.values()).find(|entry| differs(&entry.key)) {
+            Some(entry) if !ours.is_empty() && !theirs.is_empty() => Err(entry.refuse("the other file differs")),
+            _ => Ok(()),
+        }
     }
 
     fn security_by_key(&self) -> BTreeMap<&str, &Entry> {

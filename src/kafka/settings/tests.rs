@@ -138,12 +138,14 @@ fn the_stronger_layer_wins_under_whichever_name() {
 #[test]
 fn what_cannot_be_honoured_is_refused_by_name() {
     let (tls, sasl) = ("security.protocol=SSL", "security.protocol=SASL_PLAINTEXT");
-    let cases: [(&[&str], &str); 21] = [
+    let cases: [(&[&str], &str); 23] = [
         (&["acks=0"], "here: acks=0: not supported"),
         (&["isolation.level=read_uncommitted"], "isolation.level=read_uncommitted: ktape reads only committed"),
         (&["compression.type=brotli"], "compression.type=brotli"),
         (&["request.timeout.ms=soon"], "request.timeout.ms=soon: expected a whole number"),
         (&["interceptor.classes=a.B"], "interceptor.classes"),
+        (&["acks=\"all\""], "leave out the quotes"),
+        (&["bootstrap.servers=a:1 # staging"], "a comment needs a line of its own"),
         (&["bootstrap.servers="], "expected HOST:PORT"),
         (&["bootstrap.servers=a:99999"], "expected HOST:PORT"),
         (&["bootstrap.servers=me:hunter2@a:1"], "expected HOST:PORT"),
@@ -166,6 +168,15 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         assert_eq!(error.kind(), ErrorKind::Usage, "{error}");
         assert!(error.to_string().contains(expected) && !error.to_string().contains(SECRET), "{error}");
     }
+}
+
+#[test]
+fn two_files_for_one_connection_must_not_log_in_differently() {
+    let reader = layer(&["sasl.username=reader", "fetch.max.bytes=1"]);
+    assert!(reader.require_same_security(&layer(&["acks=1"])).is_ok());
+    assert!(reader.require_same_security(&layer(&["acks=1", "sasl.username=reader"])).is_ok());
+    assert!(reader.require_same_security(&layer(&["sasl.username=writer"])).is_err());
+    assert!(reader.require_same_security(&layer(&["sasl.jaas.config=writer"])).is_err());
 }
 
 #[test]
@@ -207,4 +218,16 @@ fn scram_refuses_a_broker_that_weakens_it_or_cannot_prove_itself() {
     };
     assert!(challenged(1).is_err() && challenged(u32::MAX).is_err());
     assert!(challenged(4096).unwrap().step(Some(b"v=c2FsdA==")).is_err());
+}
+
+#[test]
+fn a_damaged_jks_store_is_an_error_whatever_its_lengths_claim() {
+    let header = b"\xfe\xed\xfe\xed\0\0\0\x02\0\0\0\x01";
+    let key_entry = b"\0\0\0\x01\0\x01a\0\0\0\0\0\0\0\0\0\0\0\x01k";
+    let store =
+        |certificates: u32| [&header[..], key_entry, &certificates.to_be_bytes(), b"\0\x01X\0\0\0\x01c"].concat();
+    let whole = store(1);
+    assert_eq!(jks::items(&whole).unwrap()[0].chain, [b"c"]);
+    assert!((0..whole.len()).all(|length| jks::items(&whole[..length]).is_err()));
+    assert!(jks::items(&store(u32::MAX)).is_err());
 }
