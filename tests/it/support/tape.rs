@@ -1,7 +1,9 @@
 //! Cassettes for tests.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -13,12 +15,16 @@ use super::{Folder, Kafka, Record, files_under, ktape};
 pub const EXACTLY: &str = "--playback-rate 0 --timestamps original";
 
 /// The place of a cassette, in a folder of its own. It displays as its path.
-pub struct Tape(Folder);
+pub struct Tape(Arc<Folder>);
 
 impl Tape {
     /// A place where there is no cassette yet.
     pub fn blank() -> Self {
-        Self(Folder::new())
+        // The folder lasts until the test ends, so that a tape may be a temporary in a `format!`.
+        thread_local!(static KEPT: RefCell<Vec<Arc<Folder>>> = RefCell::default());
+        let folder = Arc::new(Folder::new());
+        KEPT.with_borrow_mut(|kept| kept.push(folder.clone()));
+        Self(folder)
     }
 
     /// What `ktape cat` reads from it, with the flags in `window`.
