@@ -1,10 +1,12 @@
 //! Joins a partition's seals and segments into one track, or says what is missing.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::layout::{Kind, Stem};
+use super::listing::{self, Files};
+use super::runs::Runs;
 use super::seal::Seal;
 use super::segment::{Index, Place, Segment};
 use super::track::Sealed;
@@ -12,12 +14,36 @@ use super::{Track, Traffic, recovery};
 use crate::{Error, Result};
 
 const SEALS_AT_ONCE: usize = 8;
+/// A listing is no snapshot: beside a recorder or a prune, it can show a gap that was never there.
+const LISTINGS: usize = 5;
 
-/// The files in a partition's folder, with their lengths.
-pub(super) type Files = BTreeMap<(Stem, Kind), u64>;
+/// A partition's whole track, which must reach as far as the runs say.
+pub(super) async fn whole(place: Place, files: Files, runs: &Runs) -> Result<(Track, Traffic)> {
+    settled(place, files, Some(runs)).await
+}
+
+/// A partition's last seal and what follows it, which is all that a writer needs to go on.
+pub(super) async fn tail(place: Place, files: Files) -> Result<Track> {
+    Ok(settled(place, files, None).await?.0)
+}
+
+async fn settled(place: Place, mut files: Files, runs: Option<&Runs>) -> Result<(Track, Traffic)> {
+    for _ in 1..LISTINGS {
+        let error = match Chain::join(place.clone(), &files, runs).await {
+            Ok(joined) => return Ok(joined),
+            Err(error) => error,
+        };
+        let now = listing::partition(&place).await?;
+        if now.keys().eq(files.keys()) {
+            return Err(error);
+        }
+        files = now;
+    }
+    Chain::join(place, &files, runs).await
+}
 
 /// Takes the union, by offset, of what every writer left.
-pub(super) struct Chain<'a> {
+struct Chain<'a> {
     files: &'a Files,
     track: Track,
     traffic: Traffic,
@@ -26,32 +52,31 @@ pub(super) struct Chain<'a> {
 }
 
 impl<'a> Chain<'a> {
-    /// `promised_end` is how far the writers' runs say that the seals reach.
-    pub async fn join(
-        place: Place,
-        files: &'a Files,
-        closed_writers: &BTreeSet<String>,
-        promised_end: Option<i64>,
-    ) -> Result<(Track, Traffic)> {
+    /// Without runs to hold it to, only the tail is joined.
+    async fn join(place: Place, files: &'a Files, runs: Option<&Runs>) -> Result<(Track, Traffic)> {
+        let of_kind = |wanted| files.keys().filter(move |(_, kind)| *kind == wanted).map(|(stem, _)| stem.clone());
         let mut chain = Self::at_start(place.clone(), files).await?;
-        let stems: BTreeSet<_> =
-            files.keys().filter(|(_, kind)| *kind != Kind::Start).map(|(stem, _)| stem.clone()).collect();
-        let loads = stream::iter(stems)
-            .map(|stem| load_seal(place.clone(), files.contains_key(&(stem.clone(), Kind::Seal)), stem));
-        let mut seals = loads.buffered(SEALS_AT_ONCE);
+        let mut sealed: Vec<_> = of_kind(Kind::Seal).collect();
+        if let Some(last) = sealed.last().map(|stem| stem.offset).filter(|_| runs.is_none()) {
+            sealed.retain(|stem| stem.offset == last);
+            chain.skip_to(last);
+        }
+        let loads = stream::iter(sealed).map(|stem| load_seal(place.clone(), stem));
+        let (mut seals, mut claimed) = (loads.buffered(SEALS_AT_ONCE), BTreeSet::new());
         while let Some((stem, seal)) = seals.try_next().await? {
-            let has_sealed_segment = seal.as_ref().is_some_and(|seal| seal.segment.is_some());
-            if let Some(seal) = seal {
-                chain.add_sealed(&stem, seal).await?;
-            }
-            if !has_sealed_segment {
-                chain.add_unsealed(&stem, closed_writers.contains(&stem.writer)).await?;
+            claimed.extend(seal.segment.is_some().then(|| stem.clone()));
+            chain.add_sealed(&stem, seal).await?;
+        }
+        for ((stem, kind), length) in files {
+            if matches!(kind, Kind::Log | Kind::ZstdLog) && !claimed.contains(stem) {
+                let writer_closed = runs.is_some_and(|runs| runs.closed_writers.contains(&stem.writer));
+                chain.add_unsealed(stem, *kind, *length, writer_closed).await?;
             }
         }
-        match promised_end.filter(|end| *end > chain.track.sealed.until) {
-            Some(end) => Err(chain.gap(end)),
-            None => Ok((chain.track, chain.traffic)),
+        if let Some(reach) = runs.and_then(|runs| runs.partitions.get(&place.partition)) {
+            chain.reach(reach.end)?;
         }
+        Ok((chain.track, chain.traffic))
     }
 
     async fn at_start(place: Place, files: &'a Files) -> Result<Self> {
@@ -60,20 +85,41 @@ impl<'a> Chain<'a> {
                 if files.is_empty() { "the partition is missing" } else { "the seal of its start is missing" };
             return Err(damaged(&place, problem));
         };
-        let start = Seal::load(&place.store, &place.partition, stem, Kind::Start).await?.from;
-        let sealed = Sealed { until: start, leader_epoch: None };
-        let track = Track { place, segments: Vec::new(), offsets: start..start, losses: Vec::new(), sealed };
-        Ok(Self { files, track, traffic: Traffic::default(), taken_until: start })
+        let Seal { from, leader_epoch, sealed_ms, losses, .. } =
+            Seal::load(&place.store, &place.partition, stem, Kind::Start).await?;
+        let sealed = Sealed { until: from, leader_epoch, started_ms: sealed_ms };
+        let track = Track { place, segments: Vec::new(), offsets: from..from, losses, sealed };
+        Ok(Self { files, track, traffic: Traffic::default(), taken_until: from })
+    }
+
+    fn skip_to(&mut self, offset: i64) {
+        self.track.sealed.until = self.track.sealed.until.max(offset);
+        self.track.offsets.end = self.track.offsets.end.max(offset);
+    }
+
+    /// Fails unless the seals so far lead to `offset`. Recorders that begin at the same moment each write a start.
+    fn reach(&mut self, offset: i64) -> Result<()> {
+        let is_start = |(stem, kind): &(Stem, Kind)| *kind == Kind::Start && stem.offset == offset;
+        if offset > self.track.sealed.until && !self.files.keys().any(is_start) {
+            let (first, last) = (self.track.sealed.until, offset - 1);
+            let problem = format_args!("offsets {first} to {last} are missing: no seal covers them");
+            return Err(damaged(&self.track.place, problem));
+        }
+        self.skip_to(offset);
+        Ok(())
     }
 
     async fn add_sealed(&mut self, stem: &Stem, seal: Seal) -> Result<()> {
-        if seal.from > self.track.sealed.until {
-            return Err(self.gap(seal.from));
+        // What begins before the start was pruned, unless it reaches past it and is still whole.
+        let is_gone = seal.segment.as_ref().is_some_and(|own| !self.files.contains_key(&(stem.clone(), own.kind())));
+        if seal.from < self.track.offsets.start && (is_gone || seal.until <= self.track.offsets.start) {
+            return Ok(());
         }
+        self.reach(seal.from)?;
         if seal.until >= self.track.sealed.until {
-            self.track.sealed = Sealed { until: seal.until, leader_epoch: seal.leader_epoch };
+            self.track.sealed.leader_epoch = seal.leader_epoch;
         }
-        self.track.offsets.end = self.track.offsets.end.max(seal.until);
+        self.skip_to(seal.until);
         for loss in seal.losses {
             if !self.track.losses.contains(&loss) {
                 self.track.losses.push(loss);
@@ -93,25 +139,23 @@ impl<'a> Chain<'a> {
         }
     }
 
-    async fn add_unsealed(&mut self, stem: &Stem, writer_closed: bool) -> Result<()> {
+    async fn add_unsealed(&mut self, stem: &Stem, kind: Kind, length: u64, writer_closed: bool) -> Result<()> {
         let place = self.track.place.clone();
-        for kind in [Kind::Log, Kind::ZstdLog] {
-            let Some(length) = self.files.get(&(stem.clone(), kind)) else { continue };
-            let key = stem.key(&place.partition, kind);
-            if writer_closed {
-                return Err(damaged(&place, format_args!("the seal of {} is missing", place.store.show(&key))));
-            }
-            // A writer seals each segment before it starts the next.
-            if stem.offset > self.track.sealed.until {
-                return Err(self.gap(stem.offset));
-            }
-            let contents = recovery::scan(&place.store, &key, kind, *length, stem.offset).await?;
-            let until = contents.blocks.last().map_or(stem.offset, |block| block.until);
-            self.track.offsets.end = self.track.offsets.end.max(until);
-            let index = Index::Known(contents.blocks.as_slice().into());
-            self.take(Segment::new(&place, stem, until, &contents, index), &contents.traffic).await?;
+        let key = stem.key(&place.partition, kind);
+        if writer_closed && stem.offset >= self.track.offsets.start {
+            return Err(damaged(&place, format_args!("the seal of {} is missing", place.store.show(&key))));
         }
-        Ok(())
+        // Whoever sealed past it copied it first.
+        if stem.offset < self.track.sealed.until {
+            return Ok(());
+        }
+        // A writer seals each segment before it starts the next.
+        self.reach(stem.offset)?;
+        let contents = recovery::scan(&place.store, &key, kind, length, stem.offset).await?;
+        let until = contents.blocks.last().map_or(stem.offset, |block| block.until);
+        self.track.offsets.end = self.track.offsets.end.max(until);
+        let index = Index::Known(contents.blocks.as_slice().into());
+        self.take(Segment::new(&place, stem, until, &contents, index), &contents.traffic).await
     }
 
     /// Adds the part of a segment that no earlier one has.
@@ -131,16 +175,10 @@ impl<'a> Chain<'a> {
         self.track.segments.push(part);
         Ok(())
     }
-
-    fn gap(&self, until: i64) -> Error {
-        let (first, last) = (self.track.sealed.until, until - 1);
-        damaged(&self.track.place, format_args!("offsets {first} to {last} are missing: no seal covers them"))
-    }
 }
 
-async fn load_seal(place: Place, exists: bool, stem: Stem) -> Result<(Stem, Option<Seal>)> {
-    let seal = if exists { Some(Seal::load(&place.store, &place.partition, &stem, Kind::Seal).await?) } else { None };
-    Ok((stem, seal))
+async fn load_seal(place: Place, stem: Stem) -> Result<(Stem, Seal)> {
+    Seal::load(&place.store, &place.partition, &stem, Kind::Seal).await.map(|seal| (stem, seal))
 }
 
 fn damaged(place: &Place, problem: impl std::fmt::Display) -> Error {

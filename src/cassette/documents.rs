@@ -1,13 +1,11 @@
 //! A cassette's JSON files, each of which carries its own checksum.
 
-use std::collections::BTreeMap;
-
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Store;
-use super::layout::MANIFEST;
+use super::layout::{self, MANIFEST};
 use crate::batch::crc32c;
 use crate::{At, Error, Result, TopicConfig};
 
@@ -52,13 +50,25 @@ pub struct TopicDescription {
     pub settings: TopicConfig,
 }
 
-/// `runs/<writer>.json`: one writer's life.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Run {
-    /// Whether it stopped cleanly, with every segment sealed.
-    pub closed: bool,
-    /// By topic and partition, an offset that the seals are sure to reach.
-    pub ends: BTreeMap<String, BTreeMap<i32, i64>>,
+impl TopicDescription {
+    /// Nothing if the cassette has no such topic.
+    pub(crate) async fn load(store: &Store, name: &str) -> Result<Option<Self>> {
+        let key = layout::topic_key(name);
+        let Some(topic) = find::<Self>(store, &key).await? else { return Ok(None) };
+        let is_partition = |index| (0..topic.partitions).contains(index);
+        let sound = topic.left_out.is_sorted_by(|a, b| a < b) && topic.left_out.iter().all(is_partition);
+        if topic.name != name || topic.partitions < 1 || !sound {
+            return Err(Error::failed("the file does not describe the topic that its folder is named for")
+                .hint("the cassette was altered: bring the file back from a copy")
+                .at(store.show(&key)));
+        }
+        Ok(Some(topic))
+    }
+
+    /// Whether the cassette should have a tape of the partition.
+    pub(crate) fn has_partition(&self, index: i32) -> bool {
+        index < self.partitions && self.left_out.binary_search(&index).is_err()
+    }
 }
 
 impl Manifest {
@@ -82,13 +92,26 @@ pub(super) async fn save(store: &Store, key: &str, document: &impl Serialize) ->
     if let Some(fields) = fields.as_object_mut() {
         fields.insert("checksum".to_owned(), checksum.into());
     }
-    store.put(key, format!("{fields}\n").into_bytes()).await
+    let text = format!("{fields}\n");
+    if text.len() > MAX_DOCUMENT_BYTES {
+        let limit = MAX_DOCUMENT_BYTES >> 20;
+        return Err(Error::failed(format_args!("it would be past the limit of {limit} MiB")).at(store.show(key)));
+    }
+    store.put(key, text.into_bytes()).await
+}
+
+/// Reads a document that may be missing.
+pub(super) async fn find<T: Serialize + DeserializeOwned>(store: &Store, key: &str) -> Result<Option<T>> {
+    store.read(key, MAX_DOCUMENT_BYTES).await?.map(|bytes| decode(&bytes)).transpose().at(store.show(key))
 }
 
 /// Reads a document that must be there.
 pub(super) async fn load<T: Serialize + DeserializeOwned>(store: &Store, key: &str) -> Result<T> {
-    let bytes = store.read(key, MAX_DOCUMENT_BYTES).await?;
-    bytes.ok_or_else(|| Error::failed("the file is missing")).and_then(|bytes| decode(&bytes)).at(store.show(key))
+    find(store, key).await?.ok_or_else(|| missing(store, key))
+}
+
+pub(super) fn missing(store: &Store, key: &str) -> Error {
+    Error::failed("the file is missing").at(store.show(key))
 }
 
 /// The checksum covers the fields that we know, so that unknown ones can be ignored.

@@ -3,7 +3,7 @@
 use crate::batch::{TopicPartition, crc32c, now_ms};
 
 pub(super) const MANIFEST: &str = "cassette.json";
-pub(super) const GROUPS: &str = "groups";
+const GROUPS: &str = "groups";
 pub(super) const RUNS: &str = "runs";
 pub(super) const TOPICS: &str = "topics";
 pub(super) const TOPIC_FILE: &str = "topic.json";
@@ -42,6 +42,15 @@ impl Stem {
         format!("{folder}/{}/{offset:020}.{writer}.{}", partition.index, kind.suffix())
     }
 
+    /// The file of the groups' positions in a topic, whose time stands in place of an offset.
+    pub fn capture_key(&self, topic: &str) -> String {
+        format!("{}/{:020}.{}.json", captures_folder(topic), self.offset, self.writer)
+    }
+
+    pub fn of_capture(key: &str) -> Option<Self> {
+        Self::parse(key.rsplit('/').next()?).filter(|(_, kind)| *kind == Kind::Seal).map(|(stem, _)| stem)
+    }
+
     /// Reads a file's name, if it is one of ours.
     pub fn parse(name: &str) -> Option<(Self, Kind)> {
         let mut parts = name.splitn(3, '.');
@@ -72,26 +81,28 @@ pub(super) fn writer_of_run(key: &str) -> Option<&str> {
 }
 
 /// Names with capitals get a suffix, so that `Orders` and `orders` stay apart on a disk that ignores case.
-pub(super) fn topic_folder(topic: &str) -> String {
+fn folder_name(topic: &str) -> String {
     if topic.bytes().any(|byte| byte.is_ascii_uppercase()) {
-        format!("{TOPICS}/{topic}~{:04x}", crc32c(topic.as_bytes()) & 0xffff)
+        format!("{topic}~{:04x}", crc32c(topic.as_bytes()) & 0xffff)
     } else {
-        format!("{TOPICS}/{topic}")
+        topic.to_owned()
     }
+}
+
+pub(super) fn topic_folder(topic: &str) -> String {
+    format!("{TOPICS}/{}", folder_name(topic))
 }
 
 /// The topic that a folder under `topics/` stands for, if it stands for one.
 pub(super) fn topic_of_folder(folder: &str) -> Option<&str> {
     let topic = folder.split('~').next()?;
-    (crate::check_topic_name(topic).is_ok() && topic_folder(topic) == format!("{TOPICS}/{folder}")).then_some(topic)
+    (crate::check_topic_name(topic).is_ok() && folder_name(topic) == folder).then_some(topic)
 }
 
 pub(super) fn topic_key(topic: &str) -> String {
     format!("{}/{TOPIC_FILE}", topic_folder(topic))
 }
 
-/// The topic whose groups' positions a key holds, if it holds any.
-pub(super) fn topic_of_capture(key: &str) -> Option<&str> {
-    let (folder, name) = key.strip_prefix(GROUPS)?.strip_prefix('/')?.split_once('/')?;
-    Stem::parse(name).filter(|(_, kind)| *kind == Kind::Seal).and(topic_of_folder(folder))
+pub(super) fn captures_folder(topic: &str) -> String {
+    format!("{GROUPS}/{}", folder_name(topic))
 }

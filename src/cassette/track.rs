@@ -25,6 +25,8 @@ pub struct Track {
 pub(crate) struct Sealed {
     pub until: i64,
     pub leader_epoch: Option<i32>,
+    /// When the chain was begun.
+    pub started_ms: i64,
 }
 
 impl Track {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use clap::builder::NonEmptyStringValueParser;
 use ktape::Result;
 use ktape::cassette::Store;
 use ktape::deck::record::{RecordOptions, Recording};
@@ -17,7 +18,8 @@ const EXAMPLES: &str = "\
 Examples:
   ktape record --topic orders                      from now until Ctrl-C
   ktape record --topic orders --until now          all that is there
-  ktape record --topic orders --from -1h --until now --cassette last-hour";
+  ktape record --topic orders --from -1h --until now --cassette last-hour
+  ktape record --include '.*' --until now --cassette s3://backups/prod    each run adds what is new";
 
 /// Record topics to a cassette
 #[derive(clap::Args)]
@@ -44,7 +46,14 @@ pub struct Args {
     /// Pace playback by the epoch milliseconds in this header
     #[arg(long, visible_alias = "timestamp-header-name", value_name = "NAME")]
     header_timestamp: Option<String>,
-    /// How often the recording is made durable
+    /// Start from this consumer group's offsets, and commit to it what is durable
+    #[arg(long, value_name = "GROUP", value_parser = NonEmptyStringValueParser::new())]
+    group_id: Option<String>,
+    /// Divide the partitions among the recorders that name this consumer group and the same cassette
+    #[arg(long, value_name = "GROUP", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(requires = "cassette", conflicts_with = "group_id")]
+    share: Option<String>,
+    /// How often the recording is made durable, and settings and groups' offsets are saved
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "1m")]
     seal_interval: Duration,
     #[command(flatten)]
@@ -58,6 +67,8 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
         duration: args.duration,
         header_timestamp: args.header_timestamp,
         seal_interval: args.seal_interval,
+        group_id: args.group_id,
+        share: args.share,
         ..RecordOptions::new(TopicFilter { names: args.topic, include: args.include, exclude: args.exclude })
     };
     let cluster = context.cluster(Role::Consumer).await?;

@@ -3,6 +3,8 @@
 pub mod cat;
 pub mod export;
 pub mod play;
+pub mod prune;
 pub mod record;
 pub mod restore;
 pub mod send;
+pub mod verify;

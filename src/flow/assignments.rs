@@ -12,7 +12,6 @@ use crate::{Error, Result};
 /// A window's end that is still in the future.
 pub(super) struct Closing {
     cluster: Cluster,
-    partitions: Vec<TopicPartition>,
     time_ms: i64,
 }
 
@@ -25,7 +24,7 @@ pub(crate) struct Assignments {
 
 /// The fetcher's next chunk. When the closing time comes, it gives each partition its end. Cancel-safe.
 pub(super) async fn next_fetched(fetcher: &mut Fetcher, closing: &mut Option<Closing>) -> Result<Option<Chunk>> {
-    while let Some(Closing { cluster, partitions, time_ms }) = closing {
+    while let Some(Closing { cluster, time_ms }) = closing {
         match u64::try_from(*time_ms - now_ms()) {
             Ok(wait_ms @ 1..) => {
                 if let Ok(next) = tokio::time::timeout(Duration::from_millis(wait_ms), fetcher.next()).await {
@@ -33,6 +32,7 @@ pub(super) async fn next_fetched(fetcher: &mut Fetcher, closing: &mut Option<Clo
                 }
             }
             _ => {
+                let partitions = &fetcher.partitions();
                 let ends = cluster.offsets(partitions, Mark::StableEnd).await?;
                 for (partition, until) in resolve(cluster, partitions, Position::Time(*time_ms), &ends).await? {
                     fetcher.end_at(&partition, until)?;
@@ -68,7 +68,7 @@ pub(crate) async fn assignments(
     match window.until.map(|until| until.counted_from(now_ms)) {
         None if follow => {}
         Some(Position::Time(time_ms)) if follow && time_ms > now_ms => {
-            closing = Some(Closing { cluster: cluster.clone(), partitions: partitions.clone(), time_ms });
+            closing = Some(Closing { cluster: cluster.clone(), time_ms });
         }
         Some(Position::Offset(until)) if !follow => {
             stops = ends.iter().map(|(partition, end)| (partition.clone(), until.min(*end))).collect();
@@ -117,11 +117,4 @@ async fn held_back(
         let others = Some(blocked.count()).filter(|count| *count > 0).map(|count| format!(" and {count} more"));
         format!("records behind an open transaction are left for the next run ({first}{})", others.unwrap_or_default())
     }))
-}
-
-impl Assignments {
-    /// How many offsets there are to read, if every partition has an end.
-    pub fn offset_count(&self) -> Option<u64> {
-        self.each.iter().map(|assignment| Some((assignment.until? - assignment.from).max(0).unsigned_abs())).sum()
-    }
 }

@@ -1,12 +1,15 @@
 //! A consumer group seen from outside: its members and its committed offsets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use futures::{StreamExt, TryStreamExt, stream};
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
-use kafka_protocol::messages::{GroupId, ListGroupsRequest, OffsetCommitRequest, OffsetFetchRequest};
+use kafka_protocol::messages::{GroupId, ListGroupsRequest, MetadataRequest, OffsetCommitRequest, OffsetFetchRequest};
 
 use super::Cluster;
 use super::api::{api, by_topic, check, text};
+use super::cluster::address;
 use super::coordinator::{Coordinator, Subject};
 use crate::batch::TopicPartition;
 use crate::{At, Result};
@@ -14,6 +17,10 @@ use crate::{At, Result};
 api!(ListGroupsRequest, 4..=5);
 api!(OffsetFetchRequest, 7..=7);
 api!(OffsetCommitRequest, 2..=8);
+
+const GROUPS_AT_ONCE: usize = 32;
+/// Why a group that was listed may have no offsets to show us.
+const UNSEEN: [ResponseError; 2] = [ResponseError::GroupIdNotFound, ResponseError::GroupAuthorizationFailed];
 
 /// A group's position in one partition.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -29,6 +36,40 @@ pub(crate) struct Group {
     coordinator: Coordinator,
 }
 
+impl Cluster {
+    /// By group id, the last committed offsets in the `wanted` topics, of every group that we may see.
+    pub(crate) async fn group_offsets(
+        &self,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<(String, BTreeMap<TopicPartition, Committed>)>> {
+        let ids = match self.retrying(|| self.group_ids()).await {
+            Err(error) if error.is(ResponseError::UnsupportedVersion) => return Ok(Vec::new()),
+            ids => ids.at("listing the groups")?,
+        };
+        let wanted = &wanted;
+        let fetches = stream::iter(ids).map(|id| async move {
+            let mut offsets = match Group::new(self, &id).fetch_offsets(false).await {
+                Err(error) if UNSEEN.iter().any(|reason| error.is(*reason)) => BTreeMap::new(),
+                offsets => offsets?,
+            };
+            offsets.retain(|partition, _| wanted(&partition.topic));
+            Ok((id, offsets))
+        });
+        fetches.buffer_unordered(GROUPS_AT_ONCE).try_collect().await
+    }
+
+    /// Each broker lists only the groups that it coordinates.
+    async fn group_ids(&self) -> Result<BTreeSet<String>> {
+        let mut ids = BTreeSet::new();
+        for broker in self.ask_any(MetadataRequest::default().with_topics(Some(Vec::new()))).await?.brokers {
+            let listed = self.link(&address(&broker.host, broker.port)).send(ListGroupsRequest::default()).await?;
+            check(listed.error_code)?;
+            ids.extend(listed.groups.iter().map(|group| group.group_id.to_string()));
+        }
+        Ok(ids)
+    }
+}
+
 impl Group {
     pub fn new(cluster: &Cluster, id: &str) -> Self {
         Self { id: text(id).into(), coordinator: Coordinator::new(cluster, Subject::Group, id) }
@@ -36,8 +77,12 @@ impl Group {
 
     /// All its offsets, once no open transaction is about to change them.
     pub async fn offsets(&mut self) -> Result<BTreeMap<TopicPartition, Committed>> {
+        self.fetch_offsets(true).await
+    }
+
+    async fn fetch_offsets(&mut self, stable: bool) -> Result<BTreeMap<TopicPartition, Committed>> {
         let request =
-            OffsetFetchRequest::default().with_group_id(self.id.clone()).with_topics(None).with_require_stable(true);
+            OffsetFetchRequest::default().with_group_id(self.id.clone()).with_topics(None).with_require_stable(stable);
         let offsets = self.coordinator.ask(request, |response| {
             check(response.error_code)?;
             let mut offsets = BTreeMap::new();

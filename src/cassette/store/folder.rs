@@ -90,6 +90,14 @@ impl Folder {
         .await
     }
 
+    pub async fn remove(&self, key: &str) -> io::Result<()> {
+        self.with_path(key, |path| {
+            unless_missing(fs::remove_file(path))?;
+            File::open(parent_of(path))?.sync_all()
+        })
+        .await
+    }
+
     async fn with_path<T: Send + 'static>(
         &self,
         key: &str,

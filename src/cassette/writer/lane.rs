@@ -35,6 +35,8 @@ pub(super) struct Lane {
     /// Batches that wait for enough others to make a block.
     held: Vec<Batch>,
     held_bytes: usize,
+    /// The size of the batches that the next seal will cover.
+    unsealed_bytes: usize,
     blocks: usize,
     zstd: bool,
     last_job: Option<JoinHandle<Result<Option<OpenFile>>>>,
@@ -51,6 +53,7 @@ impl Lane {
             losses,
             held,
             held_bytes: 0,
+            unsealed_bytes: 0,
             blocks: 0,
             zstd: false,
             last_job: None,
@@ -60,6 +63,11 @@ impl Lane {
     /// Where the last seal that was started ends.
     pub fn sealed_until(&self) -> i64 {
         self.stem.offset
+    }
+
+    /// At most so much stays in memory until the next seal, for want of a file to append to.
+    pub fn buffered_bytes(&self) -> usize {
+        if self.place.store.buffers_uploads() { self.unsealed_bytes } else { 0 }
     }
 
     /// Less than `hold_bytes` may be held back for the next call.
@@ -75,6 +83,7 @@ impl Lane {
             self.next_offset = batch.offsets().end;
             self.leader_epoch = Some(batch.leader_epoch()).filter(|epoch| *epoch >= 0);
             self.held_bytes += batch.size();
+            self.unsealed_bytes += batch.size();
             self.held.push(batch);
         }
         if chunk.next_offset >= self.next_offset {
@@ -138,7 +147,8 @@ impl Lane {
         // The next seal will have this one's name if the range is empty, so it must tell of the same losses.
         seal.losses = if seal.from == seal.until { self.losses.clone() } else { std::mem::take(&mut self.losses) };
         let (key, before) = (self.stem.key(&partition, Kind::Seal), self.last_job.take());
-        (self.stem.offset, self.blocks) = (self.next_offset, 0);
+        let bytes = self.buffered_bytes();
+        (self.stem.offset, self.blocks, self.unsealed_bytes) = (self.next_offset, 0, 0);
         let job = async move {
             if let Some(OpenFile { upload, contents }) = handed_over(before).await? {
                 upload.finish().await?;
@@ -146,7 +156,7 @@ impl Lane {
             }
             documents::save(&store, &key, &seal).await.map(|()| None)
         };
-        self.last_job = Some(pipeline.spawn(0, job).await?);
+        self.last_job = Some(pipeline.spawn(bytes, job).await?);
         Ok(())
     }
 }

@@ -1,15 +1,22 @@
 //! Records topics to a cassette.
 
+mod heads;
+mod roster;
+mod running;
+mod sharing;
+mod survey;
+
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use crate::batch::TopicPartition;
-use crate::cassette::{Cassette, Opening, Origin, Store, TopicDescription, Writer};
-use crate::flow::{Job, Outcome, Position, Source, TopicFilter, Window, assignments};
-use crate::kafka::{Cluster, Mark, Topic};
-use crate::{Error, Result, TopicConfig};
-
-/// Keeps a record's way from the broker to the disk under a second.
-const WRITE_EVERY: Duration = Duration::from_millis(400);
+use self::roster::{Roster, source_of};
+use self::sharing::Sharing;
+use self::survey::{Known, Survey};
+use crate::batch::{TopicPartition, now_ms};
+use crate::cassette::{Origin, Runs, Store, Writer};
+use crate::flow::{Position, Source, TopicFilter, Window, assignments};
+use crate::kafka::{Assignment, Cluster, Group, Topic};
+use crate::{Error, Result};
 
 /// What to record.
 #[derive(Clone, Debug)]
@@ -22,8 +29,12 @@ pub struct RecordOptions {
     pub duration: Option<Duration>,
     /// The header whose time will set the pace of playback.
     pub header_timestamp: Option<String>,
-    /// How often what was recorded is made durable.
+    /// How often what was recorded is made durable, and the settings and the groups' offsets are saved.
     pub seal_interval: Duration,
+    /// A consumer group whose offsets say where to start, and are moved on to what is durable.
+    pub group_id: Option<String>,
+    /// A consumer group through which several recorders divide the partitions.
+    pub share: Option<String>,
 }
 
 impl RecordOptions {
@@ -35,154 +46,97 @@ impl RecordOptions {
             duration: None,
             header_timestamp: None,
             seal_interval: Duration::from_secs(60),
+            group_id: None,
+            share: None,
         }
+    }
+
+    /// Whether what is new to the cassette appeared after an earlier run, and so must be taken from its beginning.
+    fn continues(&self, runs: &Runs) -> bool {
+        let mut tapes = runs.partitions.keys();
+        tapes.any(|tape| self.window.from.is_none() || self.topics.accepts(source_of(&tape.topic)))
     }
 }
 
 /// A recording whose starting offsets are durable: whatever is produced from now on will be on it.
 pub struct Recording {
+    cluster: Cluster,
+    store: Store,
     options: RecordOptions,
     source: Source,
     writer: Writer,
-    partition_count: usize,
-    expected_records: Option<u64>,
+    roster: Roster,
+    /// The partitions that this recorder is working on, or has finished.
+    held: BTreeSet<TopicPartition>,
+    /// Where the window ends, once that is known.
+    stops: HashMap<TopicPartition, i64>,
+    group: Option<Group>,
+    sharing: Option<Sharing>,
+    started_ms: i64,
+    expected_records: u64,
 }
 
 impl Recording {
     /// Starts a cassette, or continues one from its seals.
-    pub async fn start(cluster: &Cluster, store: &Store, mut options: RecordOptions) -> Result<Self> {
+    pub async fn start(cluster: &Cluster, store: &Store, options: RecordOptions) -> Result<Self> {
+        let started_ms = now_ms();
+        let topics = survey::choose(cluster, &options.topics).await?;
         let default_from = if options.window.until.is_some() { Position::Beginning } else { Position::End };
-        options.window.from.get_or_insert(default_from);
-        let topics = choose(cluster, &options.topics).await?;
-        let configs = cluster.topic_configs(&topics.iter().map(|topic| topic.name.clone()).collect::<Vec<_>>()).await?;
-        let partitions = topics.iter().flat_map(Topic::partitions).collect();
-        let mut assignments = assignments(cluster, partitions, &options.window, true).await?;
+        let window = Window { from: options.window.from.or(Some(default_from)), ..options.window.clone() };
+        let mut plan = assignments(cluster, topics.iter().flat_map(Topic::partitions).collect(), &window, true).await?;
+        let wished = std::mem::take(&mut plan.each);
+        let Survey { topics, mut starts, .. } = Survey::of(cluster, topics, &Known::new()).await?;
+        let mut group = options.group_id.as_deref().map(|id| Group::new(cluster, id));
+        let committed = match &mut group {
+            Some(group) => idle_offsets(group).await?,
+            None => Vec::new(),
+        };
 
-        let origin = Origin {
-            cluster_id: Some(cluster.id().unwrap_or_default()),
-            header_timestamp: options.header_timestamp.clone(),
-        };
-        let (mut writer, existing) = Writer::open(store, &origin, |name| options.topics.accepts(name)).await?;
-        let descriptions = topics
-            .iter()
-            .zip(configs)
-            .map(|(topic, config)| describe(topic, config, &options.window, existing.as_ref()));
-        let descriptions = descriptions.collect::<Result<Vec<_>>>()?;
-        let mut openings = Vec::new();
-        let beginnings = match existing.as_ref().filter(|cassette| !cassette.topics.is_empty()) {
-            Some(_) => {
-                let partitions: Vec<_> =
-                    assignments.each.iter().map(|assignment| assignment.partition.clone()).collect();
-                cluster.offsets(&partitions, Mark::Beginning).await?
-            }
-            None => Default::default(),
-        };
-        for assignment in &mut assignments.each {
-            let sealed = existing
-                .as_ref()
-                .and_then(|cassette| track_of(cassette, &assignment.partition))
-                .map(|track| track.sealed);
-            let later_start = beginnings.get(&assignment.partition).copied();
-            assignment.from = sealed.map(|sealed| sealed.until).or(later_start).unwrap_or(assignment.from);
-            assignment.leader_epoch = sealed.and_then(|sealed| sealed.leader_epoch);
-            openings.push(Opening {
-                partition: assignment.partition.clone(),
-                offset: assignment.from,
-                is_new: sealed.is_none(),
-            });
+        let cluster_id = Some(cluster.id().unwrap_or_default());
+        let origin = Origin { cluster_id, header_timestamp: options.header_timestamp.clone() };
+        let writer = Writer::join(store, &origin).await?;
+        let runs = Runs::load(store).await?;
+        if !options.continues(&runs) {
+            starts.extend(wished.iter().map(|assignment| (assignment.partition.clone(), assignment.from)));
         }
-        writer.begin(&descriptions, &openings).await?;
+        starts.extend(committed);
+        let mut roster = Roster::new(store, &window);
+        roster.admit(topics, &starts, &writer).await?;
 
-        let expected_records = assignments.offset_count().into_iter().chain(options.window.max_records).min();
-        let source = Source::of_topics(cluster, assignments, options.window.max_records)?;
-        Ok(Self { options, source, writer, partition_count: openings.len(), expected_records })
+        let join = |group| Sharing::join(cluster, group, roster.entries.keys().cloned().collect());
+        let mut recording = Self {
+            cluster: cluster.clone(),
+            store: store.clone(),
+            source: Source::of_topics(cluster, plan, window.max_records)?,
+            sharing: options.share.as_deref().map(join).transpose()?,
+            options,
+            writer,
+            roster,
+            held: BTreeSet::new(),
+            stops: stops_of(&wished),
+            group,
+            started_ms,
+            expected_records: 0,
+        };
+        recording.end_orphans(&runs).await?;
+        recording.reconcile().await?;
+        Ok(recording)
     }
 
-    /// How many partitions are being recorded.
+    /// How many partitions are being recorded, by this recorder and any that it shares with.
     pub fn partition_count(&self) -> usize {
-        self.partition_count
-    }
-
-    /// Records to the window's end, or until it is stopped, and closes the cassette.
-    pub async fn run(mut self, job: &Job) -> Result<Outcome> {
-        job.counters.expect_records(self.expected_records);
-        let copied = self.copy(job).await;
-        // What was fetched is kept even if the fetching has failed.
-        let closed = self.writer.close().await;
-        copied.and(closed)?;
-        let RecordOptions { window, duration, .. } = self.options;
-        Ok(self.source.outcome(job, window.until.is_some() || window.max_records.is_some() || duration.is_some()))
-    }
-
-    async fn copy(&mut self, job: &Job) -> Result<()> {
-        let mut end = std::pin::pin!(job.stopped_or_after(self.options.duration));
-        let (mut writes, mut seals) = (every(WRITE_EVERY), every(self.options.seal_interval));
-        loop {
-            tokio::select! {
-                biased;
-                () = &mut end => return Ok(()),
-                _ = writes.tick() => {
-                    job.counters.set_lag(self.source.fetcher().map_or(0, |fetcher| fetcher.lag()));
-                    self.writer.flush().await?;
-                }
-                _ = seals.tick() => {
-                    self.writer.seal().await?;
-                    seals.reset();
-                }
-                chunk = self.source.next() => {
-                    let Some(chunk) = chunk? else { return Ok(()) };
-                    job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
-                    self.writer.append(chunk).await?;
-                }
-            }
-        }
+        self.roster.partitions().len()
     }
 }
 
-fn every(period: Duration) -> tokio::time::Interval {
-    let period = period.max(Duration::from_millis(1));
-    let mut interval = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
-    interval.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    interval
+fn stops_of(assignments: &[Assignment]) -> HashMap<TopicPartition, i64> {
+    assignments.iter().filter_map(|assignment| Some((assignment.partition.clone(), assignment.until?))).collect()
 }
 
-async fn choose(cluster: &Cluster, filter: &TopicFilter) -> Result<Vec<Topic>> {
-    let mut topics = if filter.names.is_empty() {
-        cluster.all_topics().await?.into_iter().filter(|topic| !topic.internal).collect()
-    } else {
-        cluster.find_topics(&filter.names.iter().map(|name| name.as_str().into()).collect::<Vec<_>>()).await?
-    };
-    if let Some(name) = filter.names.iter().find(|name| !topics.iter().any(|topic| *topic.name == ***name)) {
-        return Err(Error::failed(format_args!("there is no topic {name}")));
+async fn idle_offsets(group: &mut Group) -> Result<Vec<(TopicPartition, i64)>> {
+    if group.has_members().await? {
+        return Err(Error::failed("the group of --group-id has live members, and recording would move their offsets")
+            .hint("stop them, or name another group"));
     }
-    topics.retain(|topic| filter.accepts(&topic.name));
-    topics.dedup_by(|a, b| a.name == b.name);
-    if topics.is_empty() {
-        return Err(Error::failed("no topic matches").hint("a pattern must match a whole name, as in 'orders.*'"));
-    }
-    Ok(topics)
-}
-
-fn describe(
-    topic: &Topic,
-    settings: TopicConfig,
-    window: &Window,
-    existing: Option<&Cassette>,
-) -> Result<TopicDescription> {
-    let id = topic.id.map(|id| id.to_string());
-    let before = existing.and_then(|cassette| cassette.topic(&topic.name));
-    if before.is_some_and(|before| before.description.id != id) {
-        return Err(Error::failed(format_args!("{} was re-created since the cassette recorded it", topic.name))
-            .hint("choose another cassette"));
-    }
-    let is_left_out = |partition: &TopicPartition| {
-        !window.has_partition(partition.index) && existing.and_then(|cassette| track_of(cassette, partition)).is_none()
-    };
-    let left_out = topic.partitions().filter(is_left_out).map(|partition| partition.index).collect();
-    Ok(TopicDescription { name: topic.name.to_string(), id, partitions: topic.partition_count(), left_out, settings })
-}
-
-fn track_of<'a>(cassette: &'a Cassette, partition: &TopicPartition) -> Option<&'a crate::cassette::Track> {
-    let tracks = &cassette.topic(&partition.topic)?.tracks;
-    Some(&tracks[tracks.binary_search_by_key(&partition.index, |track| track.partition().index).ok()?])
+    Ok(group.offsets().await?.into_iter().map(|(partition, committed)| (partition, committed.offset)).collect())
 }

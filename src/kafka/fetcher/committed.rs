@@ -11,16 +11,21 @@ use crate::batch::{Batch, Chunk};
 pub(super) type Aborted = (i64, i64);
 
 /// Adds the log's whole batches to the chunk, apart from markers and aborted data, and moves it past all of them.
-pub(super) fn read_committed(mut log: Bytes, mut aborted: Vec<Aborted>, chunk: &mut Chunk) -> Result<()> {
+/// Gives the first offset of the first stretch from which compaction has taken a record.
+pub(super) fn read_committed(mut log: Bytes, mut aborted: Vec<Aborted>, chunk: &mut Chunk) -> Result<Option<i64>> {
     aborted.sort_unstable();
     let mut upcoming = aborted.into_iter().peekable();
-    let mut aborting = HashSet::new();
+    let (mut aborting, mut first_gap) = (HashSet::new(), None);
     while let Some(batch) = Batch::split_from(&mut log)? {
         let end = batch.offsets().end;
         while let Some((_, producer_id)) = upcoming.next_if(|(first_offset, _)| *first_offset < end) {
             aborting.insert(producer_id);
         }
         if end > chunk.next_offset {
+            let start = batch.offsets().start;
+            if start > chunk.next_offset || i64::from(batch.record_count()) < end - start {
+                first_gap.get_or_insert(chunk.next_offset);
+            }
             chunk.next_offset = end;
             chunk.leader_epoch = Some(batch.leader_epoch()).filter(|epoch| *epoch >= 0);
         }
@@ -30,7 +35,7 @@ pub(super) fn read_committed(mut log: Bytes, mut aborted: Vec<Aborted>, chunk: &
             chunk.batches.push(batch);
         }
     }
-    Ok(())
+    Ok(first_gap)
 }
 
 #[cfg(test)]
@@ -50,7 +55,7 @@ mod tests {
         log.extend_from_slice(&numbered_batch([18], Codec::None).bytes()[..70]);
 
         let mut chunk = Chunk::new(TopicPartition::new("t", 0), Vec::new(), 10);
-        read_committed(log.into(), vec![(4, 7)], &mut chunk).unwrap();
+        assert_eq!(read_committed(log.into(), vec![(4, 7)], &mut chunk).unwrap(), None);
         let offsets: Vec<_> = records_of(&chunk.batches).iter().map(|record| record.offset).collect();
         assert_eq!((offsets, chunk.next_offset), (vec![11, 12, 15], 18));
     }

@@ -53,6 +53,7 @@ pub(super) struct Ask {
 pub(super) struct Answer {
     pub chunk: Chunk,
     pub stable_end: i64,
+    pub first_gap: Option<i64>,
 }
 
 pub(super) type Answers = Vec<(Ask, Result<Answer>)>;
@@ -119,8 +120,8 @@ fn read(ask: &Ask, data: PartitionData) -> Result<Answer> {
     let mut chunk = Chunk::new(ask.partition.clone(), Vec::new(), ask.position);
     let aborted =
         data.aborted_transactions.into_iter().flatten().map(|aborted| (aborted.first_offset, aborted.producer_id.0));
-    read_committed(data.records.unwrap_or_default(), aborted.collect(), &mut chunk)?;
-    Ok(Answer { chunk, stable_end: data.last_stable_offset })
+    let first_gap = read_committed(data.records.unwrap_or_default(), aborted.collect(), &mut chunk)?;
+    Ok(Answer { chunk, stable_end: data.last_stable_offset, first_gap })
 }
 
 /// The answer does not say on which side of the log our position lies, so ask.
@@ -146,5 +147,6 @@ fn lost(ask: &Ask, loss: Loss, resume_at: i64) -> Answer {
     Answer {
         chunk: Chunk { loss: Some(loss), ..Chunk::new(ask.partition.clone(), Vec::new(), resume_at) },
         stable_end: resume_at,
+        first_gap: None,
     }
 }

@@ -3,7 +3,7 @@
 mod committed;
 mod exchange;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use kafka_protocol::ResponseError;
 use tokio::task::JoinSet;
@@ -13,7 +13,7 @@ use self::exchange::{Answer, Answers, Ask};
 use super::Cluster;
 use super::retry::Retry;
 use super::router::Router;
-use crate::batch::{Chunk, Loss, LossCause, TopicPartition, trim};
+use crate::batch::{Chunk, Loss, LossCause, TopicPartition, now_ms, trim};
 use crate::{At, Error, Result};
 
 /// A partition has one fetch in flight, as the next depends on it. Several connections keep a long link full.
@@ -42,6 +42,10 @@ struct Cursor {
     until: i64,
     leader_epoch: Option<i32>,
     stable_end: i64,
+    /// When it last reached the stable end.
+    caught_up_ms: Option<i64>,
+    /// A gap before this offset may have been a tombstone.
+    gapless_until: i64,
     retry: Retry,
 }
 
@@ -79,18 +83,40 @@ impl Fetcher {
     }
 
     /// Starts reading a partition of a topic that the cluster has described, in place of any earlier assignment.
-    pub fn assign(&mut self, Assignment { partition, from, until, leader_epoch }: Assignment) -> Result<()> {
+    pub fn assign(&mut self, assignment: Assignment) -> Result<()> {
+        let topic_id = self.cluster.known_topic_id(&assignment.partition.topic).flatten();
+        self.assign_by_id(assignment, topic_id)
+    }
+
+    /// The same, for one life of a topic, whatever has its name by now.
+    pub fn assign_by_id(&mut self, assignment: Assignment, topic_id: Option<Uuid>) -> Result<()> {
+        let Assignment { partition, from, until, leader_epoch } = assignment;
         self.unassign(&partition);
         let until = until.unwrap_or(i64::MAX);
         if from >= until {
             return Ok(());
         }
         self.generation += 1;
-        let topic_id = self.cluster.known_topic_id(&partition.topic).flatten();
-        let (generation, retry) = (self.generation, Retry::default());
-        let cursor = Cursor { generation, topic_id, position: from, until, leader_epoch, stable_end: from, retry };
+        let cursor = Cursor {
+            generation: self.generation,
+            topic_id,
+            position: from,
+            until,
+            leader_epoch,
+            stable_end: from,
+            caught_up_ms: None,
+            gapless_until: 0,
+            retry: Retry::default(),
+        };
         self.cursors.insert(partition.clone(), cursor);
         self.place(partition)
+    }
+
+    /// Reports the first gap in what the partition now holds as a loss of tombstones.
+    pub fn suspect_gaps(&mut self, partition: &TopicPartition) {
+        if let Some(cursor) = self.cursors.get_mut(partition) {
+            cursor.gapless_until = cursor.until;
+        }
     }
 
     /// Stops reading a partition. No more of it is handed out.
@@ -109,6 +135,17 @@ impl Fetcher {
             _ => drop(self.cursors.remove(partition)),
         }
         Ok(())
+    }
+
+    /// The partitions that have more to hand out.
+    pub fn partitions(&self) -> Vec<TopicPartition> {
+        let waiting = self.ready.iter().map(|chunk| &chunk.partition);
+        self.cursors.keys().chain(waiting).cloned().collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// A time by which every partition had been read to its end, if each ever has.
+    pub fn caught_up_ms(&self) -> Option<i64> {
+        self.cursors.values().map(|cursor| cursor.caught_up_ms).min().flatten()
     }
 
     /// How many offsets the partitions are behind their stable ends, as last heard.
@@ -187,7 +224,7 @@ impl Fetcher {
             let Some(cursor) = self.cursors.get_mut(&partition).filter(|cursor| cursor.generation == generation) else {
                 continue;
             };
-            let Answer { mut chunk, stable_end } = match answer {
+            let Answer { mut chunk, stable_end, first_gap } = match answer {
                 Ok(answer) => answer,
                 Err(error) => {
                     self.router.strand(&partition, explain(error), &mut cursor.retry)?;
@@ -196,6 +233,16 @@ impl Fetcher {
                 }
             };
             (cursor.retry, cursor.stable_end) = (Retry::default(), stable_end);
+            if chunk.next_offset >= stable_end && chunk.loss.is_none() {
+                cursor.caught_up_ms = Some(now_ms());
+            }
+            if chunk.loss.is_none() {
+                cursor.gapless_until = cursor.gapless_until.min(stable_end);
+            }
+            if let Some(gap) = first_gap.filter(|gap| *gap < cursor.gapless_until) {
+                let loss = Loss::new(gap..std::mem::take(&mut cursor.gapless_until), LossCause::TombstonesExpired);
+                self.ready.push_back(Chunk { loss: Some(loss), ..Chunk::new(partition.clone(), Vec::new(), position) });
+            }
             if chunk.next_offset == position && chunk.loss.is_none() {
                 self.router.lanes[lane].work.waiting.push((partition, generation));
                 continue;

@@ -1,0 +1,56 @@
+//! Reads every byte of a cassette, and checks it.
+
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::restore::compare;
+use crate::cassette::Cassette;
+use crate::flow::{Job, Outcome, Source, TopicMap};
+use crate::kafka::Cluster;
+use crate::{Error, Result};
+
+const TRACKS_AT_ONCE: usize = 8;
+
+/// Fails at the first damage, and names it. Opening the cassette has checked its chains of seals already.
+///
+/// With a `copy`, the records are also compared with those that were restored there.
+pub async fn verify(cassette: &Cassette, copy: Option<(&Cluster, &TopicMap)>, job: &Job) -> Result<Outcome> {
+    job.counters.expect_records(Some(cassette.tally().records));
+    let checks = async {
+        match copy {
+            Some((cluster, map)) => compare(cluster, cassette, map, job).await?,
+            None => read_records(cassette, job).await?,
+        }
+        read_the_rest(cassette).await
+    };
+    job.stop.run_until_cancelled(checks).await.transpose()?;
+    let mut notes = cassette.notes();
+    if !cassette.has_seals().await? {
+        notes.push("kcr's format has no checksums: every record could be read, and no more can be known".to_owned());
+    }
+    Ok(Outcome { losses: cassette.losses(), notes, ..job.outcome(true) })
+}
+
+async fn read_records(cassette: &Cassette, job: &Job) -> Result<()> {
+    let mut source = Source::abreast(cassette, None);
+    while let Some(chunk) = source.next().await? {
+        job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
+    }
+    let counts = job.counters.by_partition();
+    for track in cassette.tracks() {
+        let (found, promised) = (counts.get(track.partition()).copied().unwrap_or(0), track.tally().records);
+        if found != promised {
+            let problem = format!("it has {found} records, and its seals say {promised}");
+            return Err(Error::failed(problem).at(track.partition()));
+        }
+    }
+    Ok(())
+}
+
+async fn read_the_rest(cassette: &Cassette) -> Result<()> {
+    if !cassette.has_seals().await? {
+        return Ok(());
+    }
+    cassette.groups().await?;
+    let checks = stream::iter(cassette.tracks()).map(|track| track.check_spares());
+    checks.buffer_unordered(TRACKS_AT_ONCE).try_collect().await
+}

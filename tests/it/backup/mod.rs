@@ -1,0 +1,57 @@
+//! Backups: recording that goes on, object storage, `restore`, `verify` and `prune`.
+
+mod continuing;
+mod faults;
+mod refusals;
+mod restoring;
+mod sharing;
+mod upkeep;
+
+use crate::support::*;
+
+/// `ktape` with the shared broker and the shared S3 server.
+fn run(line: impl AsRef<str>) -> Ktape {
+    kafka().ktape(line).with_s3(&s3().endpoint)
+}
+
+/// One night's run.
+fn back_up(topics: &str, tape: &str) -> Ktape {
+    run(format!("record --include {topics} --until now --cassette {tape}"))
+}
+
+/// A recorder whose starts are durable.
+fn listening(command: Ktape) -> Running {
+    let mut recorder = command.spawn();
+    recorder.wait_for_stderr("listening");
+    recorder
+}
+
+/// What the judge reads of one topic after it has been restored.
+#[track_caller]
+fn restored(tape: &str, topic: &str, status: i32) -> Vec<Record> {
+    let copy = unique("copy");
+    run(format!("restore {tape} --include {topic} --topic-map {topic}={copy}")).run().exited(status);
+    kafka().dump(&copy)
+}
+
+#[track_caller]
+fn records_on(tape: &str) -> usize {
+    run(format!("info {tape} --json")).succeeds().json()["records"].as_u64().unwrap() as usize
+}
+
+#[track_caller]
+fn wait_for_tape(tape: &str, count: usize) {
+    wait_until(&format!("{count} records on {tape}"), || records_on(tape) >= count);
+}
+
+/// Records that do not compress, of a kilobyte each.
+fn bulky(count: usize, partitions: usize) -> Vec<Record> {
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut noise = || Some(std::iter::repeat_with(|| random.u8(..)).take(1000).collect());
+    numbered(count, partitions).into_iter().map(|record| Record { value: noise(), ..record }).collect()
+}
+
+/// Every file with its content.
+fn snapshot(folder: &str) -> Vec<(std::path::PathBuf, Vec<u8>)> {
+    files_under(folder, "").into_iter().map(|path| (path.clone(), std::fs::read(path).unwrap())).collect()
+}
