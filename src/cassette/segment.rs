@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::documents::check_checksum;
+use super::kcr;
 use super::layout::{Kind, Stem};
 use super::seal::{Block, Contents, Seal};
 use super::{Store, Tally, Traffic};
@@ -17,6 +18,7 @@ use crate::{At, Error, Result};
 pub(super) enum Encoding {
     Log,
     Zstd,
+    Kcr(kcr::Lines),
 }
 
 /// Where a segment's list of blocks is.
@@ -89,14 +91,24 @@ impl Segment {
         Ok(Some(Self { offsets, tally, index: Index::Known(kept.into()), ..self.clone() }))
     }
 
-    /// The batches of neighbouring blocks, checked, and cut to `offsets`.
+    /// The batches of some blocks, checked, and cut to `offsets`.
     pub async fn read(&self, place: &Place, blocks: &[Block], offsets: &Range<i64>) -> Result<Vec<Batch>> {
+        let mut batches = Vec::new();
+        // In a kcr file, other partitions' lines may lie between them.
+        let runs: Vec<_> = blocks.chunk_by(|block, next| block.span().end == next.position).collect();
+        for neighbours in runs {
+            batches.append(&mut self.read_neighbours(place, neighbours, offsets).await?);
+        }
+        Ok(batches)
+    }
+
+    async fn read_neighbours(&self, place: &Place, blocks: &[Block], offsets: &Range<i64>) -> Result<Vec<Batch>> {
         let (Some(first), Some(last)) = (blocks.first(), blocks.last()) else { return Ok(Vec::new()) };
         let mut bytes = place.store.read_range(&self.key, first.position..last.span().end).await?;
         let mut batches = Vec::new();
         for block in blocks {
             let stored = bytes.split_to(bytes.len().min(block.length as usize));
-            let decoded = check_checksum(&stored, block.checksum).and_then(|()| self.encoding.decode(stored));
+            let decoded = check_checksum(&stored, block.checksum).and_then(|()| self.decode(stored, block));
             let decoded = decoded.map_err(|error| {
                 let (partition, file) = (&place.partition, place.store.show(&self.key));
                 let offset = block.until - 1;
@@ -112,13 +124,21 @@ impl Segment {
         }
         Ok(batches)
     }
+
+    fn decode(&self, stored: Bytes, block: &Block) -> Result<Vec<Batch>> {
+        match self.encoding {
+            Encoding::Kcr(lines) => lines.decode(&stored, block.until),
+            log => log.decode(stored),
+        }
+    }
 }
 
 impl Encoding {
+    /// The batches in a piece of a Kafka log.
     pub fn decode(self, stored: Bytes) -> Result<Vec<Batch>> {
         let mut log = match self {
-            Self::Log => stored,
             Self::Zstd => zstd_decompress(&stored, super::seal::MAX_BLOCK_BYTES)?.into(),
+            _ => stored,
         };
         let batches = std::iter::from_fn(|| Batch::split_from(&mut log).transpose()).collect::<Result<_>>()?;
         if log.is_empty() { Ok(batches) } else { Err(Error::failed("a batch is cut short")) }

@@ -9,6 +9,8 @@ use ktape::{Error, ErrorKind, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::connection::{ConnectionArgs, Role};
+use super::metrics;
+use super::play::terminal;
 use super::progress::Progress;
 use super::report::{self, Status};
 
@@ -20,6 +22,9 @@ pub struct OutputArgs {
     /// Print the result as one JSON object
     #[arg(long, global = true)]
     json: bool,
+    /// Serve Prometheus metrics at this address
+    #[arg(long, global = true, value_name = "HOST:PORT", value_parser = metrics::address)]
+    metrics_address: Option<String>,
 }
 
 pub struct Context {
@@ -34,6 +39,9 @@ impl Context {
         report::start_logging();
         let job = Job::default();
         stop_on_signals(&job)?;
+        if let Some(address) = &output.metrics_address {
+            metrics::serve(address, Arc::clone(&job.counters)).await?;
+        }
         Ok(Self { connection, json: output.json, job })
     }
 
@@ -70,6 +78,7 @@ fn stop_on_signals(job: &Job) -> Result<()> {
         .await;
         report::say("finishing what is under way; press Ctrl-C again to quit at once");
         next_signal().await;
+        terminal::release();
         std::process::exit(Status::Interrupted as i32);
     });
     Ok(())

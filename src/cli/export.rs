@@ -1,14 +1,76 @@
 //! `ktape export`.
 
-use ktape::{Error, Result};
+use std::io;
+use std::path::{Path, PathBuf};
 
-use super::{Context, Status};
+use ktape::cassette::{Cassette, Store};
+use ktape::deck::export::{to_avro, to_kcr};
+use ktape::flow::{Ending, Job, Outcome};
+use ktape::{At, Error, Result};
+use serde_json::json;
 
-/// Not built yet
+use super::args::{TapeArgs, WindowArgs};
+use super::{Context, Status, report};
+
+const EXAMPLES: &str = "\
+Examples:
+  ktape export cassettes/orders-20260301-090000 --format avro --output orders.avro
+  ktape export monday --include orders --from -10m --format kcr --output kcr-orders";
+
+/// Write a cassette as an Avro file, or as a cassette for kcr
 #[derive(clap::Args)]
-#[command(hide = true, after_help = "ktape export")]
-pub struct Args {}
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    tape: TapeArgs,
+    /// What to write
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Format,
+    /// The new folder for kcr; the new file, or - for standard output, for Avro
+    #[arg(short, long, value_name = "PATH")]
+    output: PathBuf,
+    #[command(flatten)]
+    window: WindowArgs,
+}
 
-pub async fn run(_: Args, _: &Context) -> Result<Status> {
-    Err(Error::usage("export is not built yet"))
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    /// A cassette that kcr 2.0 plays; records that it cannot hold are named and left out
+    Kcr,
+    /// An Avro container file, with nothing lost
+    Avro,
+}
+
+pub async fn run(args: Args, context: &Context) -> Result<Status> {
+    let (window, job, to_stdout) = (args.window.window(), &context.job, args.output == Path::new("-"));
+    if to_stdout && (context.json || args.format == Format::Kcr) {
+        return Err(Error::usage("--output - goes with --format avro, and without --json"));
+    }
+    let cassette = context.unless_stopped(args.tape.tape()?.open(&window)).await?;
+    let exporting = async {
+        match args.format {
+            Format::Kcr => to_kcr(&cassette, window.max_records, &Store::at(&args.output)?, job).await,
+            Format::Avro if to_stdout => to_avro(&cassette, window.max_records, &mut io::stdout(), job).await,
+            Format::Avro => to_avro_file(&cassette, window.max_records, &args.output, job).await,
+        }
+    };
+    let outcome = context.with_progress("exporting", exporting).await?;
+    report::summary(context, "exported", &outcome, json!({"output": args.output.to_string_lossy()}))
+}
+
+/// Part of an Avro file looks like a whole one, so the file gets its name only at the end.
+async fn to_avro_file(cassette: &Cassette, max_records: Option<u64>, path: &Path, job: &Job) -> Result<Outcome> {
+    if path.exists() {
+        return Err(Error::failed(format_args!("{} exists", path.display())).hint("remove it, or choose another name"));
+    }
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut draft = tempfile::NamedTempFile::new_in(folder).at(path.display())?;
+    let mut outcome = to_avro(cassette, max_records, &mut draft, job).await?;
+    if outcome.ending == Ending::Interrupted {
+        outcome.notes.push(format!("{} was not written", path.display()));
+    } else {
+        draft.as_file().sync_data().at(path.display())?;
+        draft.persist_noclobber(path).map_err(io::Error::from).at(path.display())?;
+    }
+    Ok(outcome)
 }

@@ -22,7 +22,7 @@ Examples:
   ktape send --topic orders orders.jsonl --create-topic --partitions 3
   ktape send --cassette fixtures/orders orders.jsonl";
 
-/// Send lines, JSON Lines or a file's bytes to a topic or a cassette
+/// Send lines, JSON Lines, Avro or a file's bytes to a topic or a cassette
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -34,7 +34,7 @@ pub struct Args {
     /// The cassette to write, with no broker
     #[arg(long, conflicts_with = "topic")]
     cassette: Option<PathBuf>,
-    /// What the input holds [default: json for a .jsonl file, else lines]
+    /// What the input holds [default: json for a .jsonl file, avro for .avro, else lines]
     #[arg(long, value_enum, ignore_case = true)]
     format: Option<Format>,
     /// The size of a chunk [default: 1024]
@@ -62,6 +62,8 @@ enum Format {
     Lines,
     /// JSON Lines, as `cat --format json` writes them
     Json,
+    /// An Avro container file, as `export --format avro` writes it
+    Avro,
     /// Any bytes, cut into records of --chunk-bytes
     Chunks,
 }
@@ -69,7 +71,11 @@ enum Format {
 impl Args {
     fn format(&self) -> Format {
         let extension = self.file.as_deref().and_then(Path::extension).unwrap_or_default();
-        let implied = if extension.eq_ignore_ascii_case("jsonl") { Format::Json } else { Format::Lines };
+        let implied = match extension.to_ascii_lowercase().to_str() {
+            Some("jsonl") => Format::Json,
+            Some("avro") => Format::Avro,
+            _ => Format::Lines,
+        };
         self.format.or(self.chunk_bytes.map(|_| Format::Chunks)).unwrap_or(implied)
     }
 
@@ -86,6 +92,7 @@ impl Args {
                 Input::lines(name, reader, self.key_separator.clone().map_or(LineKey::None, LineKey::Before))
             }
             Format::Json => Input::json_lines(name, reader),
+            Format::Avro => Input::avro(name, reader),
             Format::Chunks => Input::chunks(name, reader, self.chunk_bytes.unwrap_or(DEFAULT_CHUNK_BYTES) as usize),
         })
     }

@@ -22,7 +22,8 @@ struct Figures {
     bytes: u64,
     expected_records: Option<u64>,
     lag: u64,
-    by_partition: BTreeMap<TopicPartition, u64>,
+    /// Records, and the time from the start to the latest of them.
+    by_partition: BTreeMap<TopicPartition, (u64, Duration)>,
     /// Records, by how many microseconds late they were.
     lateness: BTreeMap<u64, u64>,
 }
@@ -57,7 +58,12 @@ impl Counters {
 
     /// Records so far, by partition.
     pub fn by_partition(&self) -> BTreeMap<TopicPartition, u64> {
-        self.figures().by_partition.clone()
+        self.figures().by_partition.iter().map(|(partition, (records, _))| (partition.clone(), *records)).collect()
+    }
+
+    /// By partition, the time from the job's start to its latest record.
+    pub fn durations(&self) -> BTreeMap<TopicPartition, Duration> {
+        self.figures().by_partition.iter().map(|(partition, (_, time))| (partition.clone(), *time)).collect()
     }
 
     /// About how many records there will be, if the work has an end.
@@ -90,11 +96,27 @@ impl Counters {
         Some(Lateness { median: percentile(50)?, p99: percentile(99)?, worst: percentile(100)? })
     }
 
+    /// For each rising bound, the records whose lateness lies between it and the one before; and the sum of them all.
+    pub fn lateness_histogram(&self, bounds_seconds: &[f64]) -> (Vec<(f64, u64)>, f64) {
+        let (mut buckets, mut sum_seconds) = (Vec::from_iter(bounds_seconds.iter().map(|bound| (*bound, 0))), 0.0);
+        for (micros, records) in &self.figures().lateness {
+            let seconds = Duration::from_micros(*micros).as_secs_f64();
+            sum_seconds += seconds * *records as f64;
+            if let Some((_, count)) = buckets.iter_mut().find(|(bound, _)| seconds <= *bound) {
+                *count += records;
+            }
+        }
+        (buckets, sum_seconds)
+    }
+
     pub(crate) fn add(&self, partition: &TopicPartition, records: u64, bytes: usize) {
         let mut figures = self.figures();
         figures.records += records;
         figures.bytes += bytes as u64;
-        *figures.by_partition.entry(partition.clone()).or_default() += records;
+        let (so_far, duration) = figures.by_partition.entry(partition.clone()).or_default();
+        if records > 0 {
+            (*so_far, *duration) = (*so_far + records, self.elapsed());
+        }
     }
 
     pub(crate) fn add_lateness(&self, late: Duration, records: u64) {
@@ -129,5 +151,8 @@ mod tests {
         }
         let [median, p99, worst] = [100, 4096, 65_536].map(Duration::from_micros);
         assert_eq!(counters.lateness(), Some(Lateness { median, p99, worst }));
+        let (buckets, sum_seconds) = counters.lateness_histogram(&[0.0001, 0.001, 1.0]);
+        assert_eq!(buckets, [(0.0001, 900), (0.001, 0), (1.0, 100)]);
+        assert!((sum_seconds - 0.8068).abs() < 1e-9);
     }
 }

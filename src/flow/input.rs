@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::batch::{MAX_BATCH_BYTES, OwnedRecord};
+use crate::cassette::avro;
 use crate::cassette::jsonl::{self, Draft};
 use crate::{At, Error, Result};
 
@@ -58,6 +59,22 @@ impl Input {
             Ok((number, jsonl::read(&line).at(format_args!("line {number}"))?))
         });
         Self { name, unit: "line", drafts: Box::new(drafts) }
+    }
+
+    /// The records of an Avro container file.
+    pub fn avro(name: String, reader: impl Read + Send + 'static) -> Self {
+        // Even the header is left to the first read, which may block.
+        let decoder = std::iter::once_with(move || avro::Decoder::new(reader));
+        let drafts = decoder.flat_map(|mut decoder| {
+            (1..).map_while(move |number| match &mut decoder {
+                Ok(decoder) => {
+                    let draft = decoder.read().at(format_args!("record {number}"));
+                    draft.map(|draft| Some((number, draft?))).transpose()
+                }
+                Err(error) => (number == 1).then(|| Err(error.clone())),
+            })
+        });
+        Self { name, unit: "record", drafts: Box::new(drafts) }
     }
 
     /// A record for each `chunk_bytes` of the input, whatever it holds.

@@ -40,6 +40,8 @@ pub enum Control {
     ScaleSpeed(f64),
     /// Pauses, and lets one record through.
     Step,
+    /// Moves this far along the tape, as timed at normal speed. The records passed are not sent.
+    Skip(Duration),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,26 +50,41 @@ pub(crate) enum Verdict {
     Send(Option<Instant>),
     WaitUntil(Instant),
     Paused,
+    /// It was skipped over.
+    Drop,
 }
 
 /// Every due time comes from one anchor, so that error never adds up. Controls move the anchor.
 #[derive(Clone, Debug)]
 pub(crate) struct Pacer {
+    pace: Pace,
     speed: Option<f64>,
     anchor: Instant,
     anchor_position: f64,
     paused: bool,
     steps: u32,
+    skipped_until: f64,
 }
 
 impl Pacer {
     /// Position 0 is due at `start`.
     pub fn new(pace: Pace, start: Instant) -> Self {
-        Self { speed: pace.speed(), anchor: start, anchor_position: 0.0, paused: false, steps: 0 }
+        Self {
+            pace,
+            speed: pace.speed(),
+            anchor: start,
+            anchor_position: 0.0,
+            paused: false,
+            steps: 0,
+            skipped_until: 0.0,
+        }
     }
 
     /// What to do now with the record at a position.
     pub fn poll(&mut self, now: Instant, position: f64) -> Verdict {
+        if position < self.skipped_until {
+            return Verdict::Drop;
+        }
         if self.paused {
             let Some(steps) = self.steps.checked_sub(1) else { return Verdict::Paused };
             (self.steps, self.anchor_position) = (steps, position);
@@ -90,6 +107,14 @@ impl Pacer {
             Control::TogglePause => (self.paused, self.steps) = (!self.paused, 0),
             Control::ScaleSpeed(factor) => self.speed = self.speed.map(|speed| speed * factor),
             Control::Step => (self.paused, self.steps) = (true, self.steps.saturating_add(1)),
+            Control::Skip(time) => {
+                self.anchor_position += match self.pace {
+                    Pace::Rate(_) => time.as_secs_f64(),
+                    Pace::PerSecond(records) => time.as_secs_f64() * records,
+                    Pace::Unpaced => 0.0,
+                };
+                self.skipped_until = self.anchor_position;
+            }
         }
     }
 }
@@ -132,6 +157,17 @@ mod tests {
         assert_eq!(pacer.poll(at(60_000), 10.0), Verdict::WaitUntil(at(68_000)));
         pacer.control(at(64_000), Control::ScaleSpeed(2.0));
         assert_eq!(pacer.poll(at(64_000), 10.0), Verdict::WaitUntil(at(66_000)));
+    }
+
+    #[test]
+    fn a_skip_drops_what_it_passes_and_keeps_the_rhythm_of_the_rest() {
+        let at = clock();
+        for (pace, passed, next) in [(Pace::Rate(2.0), 11.9, 14.0), (Pace::PerSecond(5.0), 54.0, 60.0)] {
+            let mut pacer = Pacer::new(pace, at(0));
+            pacer.control(at(1000), Control::Skip(Duration::from_secs(10)));
+            assert_eq!(pacer.poll(at(1000), passed), Verdict::Drop);
+            assert_eq!(pacer.poll(at(1000), next), Verdict::WaitUntil(at(2000)));
+        }
     }
 
     #[test]

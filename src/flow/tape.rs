@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Position, TopicFilter, Window};
 use crate::batch::{Loss, TopicPartition};
-use crate::cassette::{Cassette, Store, Track};
+use crate::cassette::{Cassette, Store, Track, kcr};
 use crate::{Error, Result};
 
 const TRACKS_AT_ONCE: usize = 16;
@@ -28,7 +28,11 @@ impl Tape {
 
     /// Opens it, with its tracks cut to the window. `max_records` is left to the reader.
     pub async fn open(&self, window: &Window) -> Result<Cassette> {
-        let mut cassette = Cassette::open(&self.store, |name| self.filter.accepts(name)).await?;
+        let wanted = |name: &str| self.filter.accepts(name);
+        let mut cassette = match kcr::open(&self.store, wanted).await? {
+            Some(cassette) => cassette,
+            None => Cassette::open(&self.store, wanted).await?,
+        };
         if cassette.topics.is_empty() && (self.filter.include.is_some() || self.filter.exclude.is_some()) {
             return Err(Error::failed(format_args!("no topic of {} matches", self.store))
                 .hint("a pattern must match a whole name; `ktape info` lists them"));
@@ -76,6 +80,6 @@ impl Cassette {
     pub fn notes(&self) -> Vec<String> {
         let unclosed =
             "the cassette was not closed: its recorder crashed or is still running, so it ends at its last whole batch";
-        if self.closed { Vec::new() } else { vec![unclosed.to_owned()] }
+        self.remarks.iter().cloned().chain((!self.closed).then(|| unclosed.to_owned())).collect()
     }
 }

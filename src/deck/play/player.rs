@@ -17,6 +17,13 @@ use crate::{At, Result};
 const BUSY_DISPATCH_EVERY: Duration = Duration::from_millis(2);
 const UNPACED_DISPATCH_EVERY: Duration = Duration::from_millis(50);
 
+/// What a record's wait ends in.
+enum Turn {
+    /// With its due time, if it has one.
+    Send(Option<Instant>),
+    Skip,
+}
+
 struct Player<'a> {
     playback: &'a Playback,
     sink: TopicSink,
@@ -24,6 +31,7 @@ struct Player<'a> {
     controls: UnboundedReceiver<Control>,
     lag: &'a LagWatch,
     records_sent: u64,
+    records_skipped: u64,
     dispatched_at: Instant,
 }
 
@@ -52,7 +60,16 @@ impl Playback {
 
         let (start, lag) = (Instant::now(), &LagWatch::new(max_lag));
         let pacer = Pacer::new(options.pace, start);
-        let mut player = Player { playback: self, sink, pacer, controls, lag, records_sent: 0, dispatched_at: start };
+        let mut player = Player {
+            playback: self,
+            sink,
+            pacer,
+            controls,
+            lag,
+            records_sent: 0,
+            records_skipped: 0,
+            dispatched_at: start,
+        };
         let playing = async {
             // Being cut off costs a partition only records at its end, so what arrives has no holes.
             let played = tokio::select! {
@@ -68,10 +85,12 @@ impl Playback {
             error = lag.exceeded(&job.counters) => return Err(error),
         }
         let mut outcome = job.outcome(options.repeat != Repeat::Forever);
-        if Some(outcome.records) == job.counters.expected_records() {
+        if Some(outcome.records + player.records_skipped) == job.counters.expected_records() {
             outcome.ending = Ending::Complete;
         }
-        Ok(Outcome { elapsed: start.elapsed(), losses: self.cassette.losses(), notes: self.notes(), ..outcome })
+        let mut notes = self.notes();
+        notes.extend((player.records_skipped > 0).then(|| format!("records skipped over: {}", player.records_skipped)));
+        Ok(Outcome { elapsed: start.elapsed(), losses: self.cassette.losses(), notes, ..outcome })
     }
 
     /// The route of each of the cassette's tracks, in order, under [`Partitioning::Same`].
@@ -113,7 +132,10 @@ impl Player<'_> {
         for _ in 0..runs {
             for _ in 0..records_per_run {
                 let Some(cue) = timeline.next().await? else { break };
-                let due = self.wait_until_due(schedule.place(cue.time_ms)).await?;
+                let Turn::Send(due) = self.wait_until_due(schedule.place(cue.time_ms)).await? else {
+                    self.records_skipped += 1;
+                    continue;
+                };
                 let (source, mut route) = (&routes[cue.track].0, routes[cue.track].1);
                 if let (Partitioning::Key, Some(key)) = (options.partitioning, cue.record.key) {
                     route.partition = partition_for_key(key, self.sink.targets()[route.target].partitions);
@@ -131,20 +153,16 @@ impl Player<'_> {
         Ok(())
     }
 
-    /// Obeys the controls, and sends the open batches whenever there is time to. Gives the due time, if there is one.
-    async fn wait_until_due(&mut self, position: f64) -> Result<Option<Instant>> {
+    /// Obeys the controls, and sends the open batches whenever there is time to.
+    async fn wait_until_due(&mut self, position: f64) -> Result<Turn> {
         loop {
             let now = Instant::now();
             let wake_at = match self.pacer.poll(now, position) {
                 Verdict::Send(due) => {
-                    if now - self.dispatched_at
-                        >= if due.is_some() { BUSY_DISPATCH_EVERY } else { UNPACED_DISPATCH_EVERY }
-                    {
-                        self.dispatch().await?;
-                        tokio::task::yield_now().await;
-                    }
-                    return Ok(due);
+                    let every = if due.is_some() { BUSY_DISPATCH_EVERY } else { UNPACED_DISPATCH_EVERY };
+                    return self.dispatch_every(every, now).await.map(|()| Turn::Send(due));
                 }
+                Verdict::Drop => return self.dispatch_every(BUSY_DISPATCH_EVERY, now).await.map(|()| Turn::Skip),
                 Verdict::WaitUntil(due) => Some(due),
                 Verdict::Paused => None,
             };
@@ -157,6 +175,15 @@ impl Player<'_> {
                 error = self.sink.failed() => return Err(error),
             }
         }
+    }
+
+    /// Does what a wait would have left time for.
+    async fn dispatch_every(&mut self, period: Duration, now: Instant) -> Result<()> {
+        if now - self.dispatched_at >= period {
+            self.dispatch().await?;
+            tokio::task::yield_now().await;
+        }
+        Ok(())
     }
 
     /// Says whether a control has come in the meantime.

@@ -1,5 +1,8 @@
 //! `ktape play`.
 
+mod controls;
+pub mod terminal;
+
 use std::time::Duration;
 
 use ktape::deck::play::{Aim, Partitioning, PlayOptions, Playback, Repeat};
@@ -15,7 +18,9 @@ const EXAMPLES: &str = "\
 Examples:
   ktape play cassettes/orders-20260301-090000 --topic orders-copy --playback-rate 2
   ktape play monday --topic-map '*=staging.*' --create-topic --max-gap 5s
-  ktape play monday --topic load --records-per-second 50000 --duration 10m";
+  ktape play monday --topic load --records-per-second 50000 --duration 10m
+
+On a terminal: space pauses, + and - change the speed, s steps one record, f skips 10 s, q quits.";
 
 /// Play a cassette into topics, in its original rhythm
 #[derive(clap::Args)]
@@ -120,12 +125,13 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     }
     let cassette = context.unless_stopped(tape.open(&options.window)).await?;
     let cluster = context.cluster(Role::Producer).await?;
+    let pace = options.pace;
     let playback = context.unless_stopped(Playback::prepare(&cluster, cassette, options)).await?;
     if args.dry_run {
         return print_plan(&playback, context).await;
     }
-    let (_buttons, controls) = tokio::sync::mpsc::unbounded_channel();
-    let outcome = context.with_progress("playing", playback.run(&context.job, controls)).await?;
+    let playing = controls::with_keys(pace, &context.job, async |controls| playback.run(&context.job, controls).await);
+    let outcome = context.with_progress("playing", playing).await?;
 
     let lateness = context.job.counters.lateness().map(|late| [late.median, late.p99, late.worst]);
     let in_ms = lateness.map(|late| late.map(|late| late.as_secs_f64() * 1000.0));
