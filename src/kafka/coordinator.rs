@@ -7,7 +7,8 @@ use super::api::{Api, api, check_explained, text};
 use super::cluster::address;
 use super::link::Link;
 use super::retry::Retry;
-use crate::Result;
+use super::transaction::doubt;
+use crate::{ErrorKind, Result};
 
 api!(FindCoordinatorRequest, 1..=3);
 
@@ -37,6 +38,22 @@ impl Coordinator {
         loop {
             match self.ask_once(request.clone(), &read).await {
                 Ok(value) => return Ok(value),
+                Err(error) => tokio::time::sleep(self.cluster.wait_after(error, &mut retry)?).await,
+            }
+        }
+    }
+
+    /// Like [`Self::ask`], but the request goes again only after an answer: one that got none may yet arrive.
+    pub async fn ask_leaving_no_stray<R: Api + Clone, T>(
+        &mut self,
+        request: R,
+        read: impl Fn(R::Response) -> Result<T>,
+    ) -> Result<T> {
+        let mut retry = Retry::default();
+        loop {
+            match self.ask_once(request.clone(), &read).await {
+                Ok(value) => return Ok(value),
+                Err(error) if error.kind() == ErrorKind::Network => return Err(doubt(error.at("no answer came"))),
                 Err(error) => tokio::time::sleep(self.cluster.wait_after(error, &mut retry)?).await,
             }
         }

@@ -1,0 +1,89 @@
+//! The metadata that is committed with each offset, which ties a position to the counts that go with it.
+
+use serde::{Deserialize, Serialize};
+
+use super::pack::newer_format;
+use super::{Application, Split};
+use crate::kafka::Committed;
+use crate::{Error, Result};
+
+const VERSION: u8 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Bookmark {
+    ktape: u8,
+    pub split: Split,
+    /// How many partitions the internal topics have.
+    pub partitions: i32,
+    /// In the repartition topic, the sum of that partition's counts. In the input, 0.
+    pub total: i64,
+}
+
+impl Bookmark {
+    pub fn new(split: Split, partitions: i32) -> Self {
+        Self { ktape: VERSION, split, partitions, total: 0 }
+    }
+
+    pub fn with_total(self, total: i64) -> Self {
+        Self { total, ..self }
+    }
+
+    /// Nothing if another program committed the offset.
+    pub fn read(committed: &Committed) -> Result<Option<Self>> {
+        let fields: serde_json::Value = serde_json::from_str(&committed.metadata).unwrap_or_default();
+        match fields["ktape"].as_u64().and_then(|version| u8::try_from(version).ok()) {
+            Some(version) if version > VERSION => Err(newer_format("group's position", version)),
+            _ => Ok(serde_json::from_value(fields).ok()),
+        }
+    }
+
+    pub fn write(self) -> Result<String> {
+        serde_json::to_string(&self).map_err(Error::failed)
+    }
+
+    /// Refuses a position that was not committed under the same rules and with the same total.
+    pub fn check(self, application: &Application, position: Option<&Committed>) -> Result<()> {
+        let found = Self::expect(application, position)?;
+        if found.split != self.split {
+            let problem = format!("the counts so far were made with --split {}", found.split);
+            return Err(Error::failed(problem).hint(format_args!("give that, or {}", application.way_out())));
+        }
+        if found.partitions != self.partitions {
+            let (then, now) = (found.partitions, self.partitions);
+            let problem = format!("the internal topics were made with {then} partitions, and now have {now}");
+            return Err(application.refusal(problem));
+        }
+        if found.total != self.total {
+            let (counted, kept) = (found.total, self.total);
+            let problem = format!("{counted} words were counted up to the committed offset, but the changelog has {kept}");
+            return Err(application.refusal(problem));
+        }
+        Ok(())
+    }
+
+    /// The bookmark of a position that must have one.
+    pub fn expect(application: &Application, position: Option<&Committed>) -> Result<Self> {
+        let Some(committed) = position else {
+            let problem = "there are counts, but no committed offset to go on from: it has expired, the topic was \
+                re-created, or the counts are of another --input";
+            return Err(application.refusal(problem));
+        };
+        let problem = "the group's offset was moved by another program, so it no longer matches the counts";
+        Self::read(committed)?.ok_or_else(|| application.refusal(problem))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_stays_as_documented() {
+        let read = |metadata: &str| Bookmark::read(&Committed { offset: 0, metadata: metadata.to_owned() });
+        let bookmark = Bookmark::new(Split::Space, 3).with_total(7);
+        let text = r#"{"ktape":1,"split":"space","partitions":3,"total":7}"#;
+        assert_eq!((bookmark.write().unwrap().as_str(), read(text).unwrap()), (text, Some(bookmark)));
+        assert_eq!((read("").unwrap(), read("AgAAAZQ=").unwrap()), (None, None));
+        assert!(read(r#"{"ktape":2}"#).unwrap_err().to_string().contains("format 2"));
+    }
+}

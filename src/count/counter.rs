@@ -1,0 +1,156 @@
+//! The second stage: packs of words to counts.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use super::Emit;
+use super::engine::{Outbox, Stage, Writer};
+use super::pack::Unpacker;
+use super::plan::{Plan, headers_bytes};
+use super::table::{Entry, Table};
+use crate::batch::{Headers, Loss, OwnedRecord, Record, TopicPartition, now_ms};
+use crate::kafka::Committed;
+use crate::{At, ErrorKind, Result};
+
+pub(super) struct Counter {
+    plan: Arc<Plan>,
+    input: TopicPartition,
+    table: Table,
+    /// The words that have changed since the last commit, end to end, and their lengths.
+    changed: (Vec<u8>, Vec<usize>),
+    /// With [`Emit::Latest`], the last pack of each changed word, if that had headers, and nothing else of it.
+    last_packs: foldhash::HashMap<Box<[u8]>, Arc<OwnedRecord>>,
+    output: Output,
+    changelog: Outbox,
+}
+
+struct Output {
+    outbox: Outbox,
+    now_ms: i64,
+    times: RangeInclusive<i64>,
+}
+
+impl Counter {
+    pub fn new(plan: &Arc<Plan>, input: &TopicPartition) -> Self {
+        Self {
+            plan: Arc::clone(plan),
+            input: input.clone(),
+            table: Table::default(),
+            changed: Default::default(),
+            last_packs: foldhash::HashMap::default(),
+            output: Output { outbox: Outbox::new(&plan.output), now_ms: 0, times: 0..=0 },
+            changelog: Outbox::new(&plan.changelog),
+        }
+    }
+
+    async fn count(&mut self, pack: &Record<'_>, writer: &mut Writer) -> Result<()> {
+        let mut words = Unpacker::new(pack.value.unwrap_or_default())?;
+        let max_word_bytes = self.plan.max_word_bytes.checked_sub(headers_bytes(pack.headers));
+        let emits_each = self.plan.emit == Emit::Every;
+        let kept = (!emits_each && !pack.headers.is_empty()).then(|| Arc::new(Record { value: None, ..*pack }.into()));
+        self.output.read_clock();
+        while let Some((word, timestamp_ms)) = words.next()? {
+            // The first stage checks this too, but a topic's limit may have been lowered since.
+            if Some(word.len()) > max_word_bytes {
+                self.pass_over(pack, &format!("a word of {} bytes, too long for the output", word.len()), writer);
+                continue;
+            }
+            let (entry, is_first_change) = self.table.add(word, timestamp_ms);
+            writer.work.items += 1;
+            if is_first_change {
+                self.changed.0.extend_from_slice(word);
+                self.changed.1.push(word.len());
+            }
+            if emits_each {
+                self.output.push(word, entry, pack.headers);
+                if self.output.outbox.is_heavy() {
+                    self.output.outbox.ship(writer).await?;
+                }
+            } else {
+                self.keep_headers(word, kept.as_ref());
+            }
+        }
+        Ok(())
+    }
+
+    fn keep_headers(&mut self, word: &[u8], pack: Option<&Arc<OwnedRecord>>) {
+        match (self.last_packs.get_mut(word), pack) {
+            (Some(last), Some(pack)) => *last = Arc::clone(pack),
+            (None, Some(pack)) => drop(self.last_packs.insert(word.into(), Arc::clone(pack))),
+            (Some(_), None) => drop(self.last_packs.remove(word)),
+            (None, None) => {}
+        }
+    }
+
+    fn pass_over(&self, pack: &Record<'_>, what: &str, writer: &mut Writer) {
+        tracing::warn!("{} offset {}: passed over {what}", self.input, pack.offset);
+        writer.work.passed_over += 1;
+    }
+}
+
+impl Stage for Counter {
+    fn restore(&mut self, record: &Record<'_>) -> Result<()> {
+        self.table.apply(record, Entry::decode)
+    }
+
+    fn check(&self, position: Option<&Committed>) -> Result<()> {
+        self.plan.bookmark.with_total(self.table.total()).check(&self.plan.application, position).at(&self.input)
+    }
+
+    async fn process(&mut self, pack: &Record<'_>, writer: &mut Writer) -> Result<()> {
+        self.count(pack, writer).await.map_err(|error| match error.kind() {
+            ErrorKind::Failed => self.plan.application.refusal(error.at(format_args!("offset {}", pack.offset))),
+            _ => error,
+        })
+    }
+
+    fn miss(&mut self, loss: &Loss) -> Result<()> {
+        Err(self.plan.application.refusal(format_args!("words that were not yet counted are gone ({loss})")))
+    }
+
+    async fn flush(&mut self, writer: &mut Writer) -> Result<String> {
+        let ((words, lengths), last_packs) = (std::mem::take(&mut self.changed), std::mem::take(&mut self.last_packs));
+        let (mut words, mut buffer) = (words.as_slice(), Vec::new());
+        self.output.read_clock();
+        for length in lengths {
+            let word = words.split_off(..length).unwrap_or_default();
+            let Some(entry) = self.table.get(word) else { continue };
+            log(&mut self.changelog, self.input.index, word, entry, self.output.now_ms);
+            if self.plan.emit == Emit::Latest {
+                let headers = last_packs.get(word).map(|pack| pack.as_record(&mut buffer).headers);
+                self.output.push(word, entry, headers.unwrap_or_default());
+            }
+            for outbox in [&mut self.output.outbox, &mut self.changelog] {
+                if outbox.is_heavy() {
+                    outbox.ship(writer).await?;
+                }
+            }
+        }
+        self.output.outbox.ship(writer).await?;
+        self.changelog.ship(writer).await?;
+        self.table.start_round();
+        self.plan.bookmark.with_total(self.table.total()).write()
+    }
+}
+
+/// Adds a word's record to a changelog.
+pub(super) fn log(changelog: &mut Outbox, partition: i32, word: &[u8], entry: Entry, now_ms: i64) {
+    let value = entry.encode();
+    changelog.push(partition, &Record { timestamp_ms: now_ms, key: Some(word), value: Some(&value), ..Record::default() });
+}
+
+impl Output {
+    fn read_clock(&mut self) {
+        self.now_ms = now_ms();
+        self.times = self.outbox.outlet.times(self.now_ms);
+    }
+
+    #[inline]
+    fn push(&mut self, word: &[u8], Entry { count, timestamp_ms }: Entry, headers: Headers<'_>) {
+        // A time that the topic rejects would otherwise stop the count at that sentence for good.
+        let timestamp_ms = if self.times.contains(&timestamp_ms) { timestamp_ms } else { self.now_ms };
+        let value = count.to_be_bytes();
+        let record = Record { offset: 0, timestamp_ms, key: Some(word), value: Some(&value), headers };
+        self.outbox.push(self.outbox.outlet.partition_of(word), &record);
+    }
+}

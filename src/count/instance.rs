@@ -1,0 +1,170 @@
+//! One running instance: it follows the group's rebalances, adds up what its tasks commit, and knows when to end.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, watch};
+use tokio::time::{sleep, timeout};
+
+use super::crew::Crew;
+use super::engine::Receipt;
+use super::plan::Plan;
+use super::{CountOptions, Counted, setup};
+use crate::batch::TopicPartition;
+use crate::flow::{Job, Outcome, Source, Window, assignments};
+use crate::kafka::{Cluster, Mark, Membership, Share};
+use crate::retry::may_pass;
+use crate::Result;
+
+const PURGE_EVERY: Duration = Duration::from_secs(10);
+/// How often a run that ends asks how far the other instances are.
+const ASK_EVERY: Duration = Duration::from_millis(200);
+/// How long a stop waits for each of its steps. None is needed for the counts to be right.
+const WIND_DOWN_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The offsets that this instance has committed.
+type Commits = BTreeMap<TopicPartition, i64>;
+
+/// A word count that is ready to run.
+pub struct Count {
+    cluster: Cluster,
+    plan: Arc<Plan>,
+    input: Arc<str>,
+    ends: Option<HashMap<TopicPartition, i64>>,
+    notes: Vec<String>,
+    /// What to work on until the group says otherwise.
+    first_share: Share,
+}
+
+impl Count {
+    /// Checks the topics and the committed state, and creates what a first run needs.
+    pub async fn prepare(cluster: &Cluster, options: &CountOptions) -> Result<Self> {
+        let plan = Arc::new(setup::prepare(cluster, options).await?);
+        let input = cluster.topic(&options.input).await?;
+        let (mut ends, mut notes) = (None, Vec::new());
+        if options.until_now {
+            let window = assignments(cluster, input.partitions().collect(), &Window::default(), false).await?;
+            ends = Some(window.each.iter().map(|one| (one.partition.clone(), one.until.unwrap_or(0))).collect());
+            notes = Source::of_topics(cluster, window, None)?.notes;
+        }
+        // A broker keeps a group's first member waiting for seconds, and fencing makes it safe not to wait.
+        let is_alone = !plan.application.is_running(cluster).await?;
+        let first_share = input.partitions().chain(plan.repartition.all_partitions()).filter(|_| is_alone).collect();
+        Ok(Self { cluster: cluster.clone(), plan, input: input.name, ends, notes, first_share })
+    }
+
+    /// Counts until the job is stopped, or the sentences that there were at the start are counted.
+    pub async fn run(self, job: &Job) -> Result<Counted> {
+        let Self { cluster, plan, ends, .. } = &self;
+        let topics = [Arc::clone(&self.input), Arc::clone(&plan.repartition.topic)];
+        let mut membership = Membership::join(cluster.settings(), &plan.application.id, &topics)?;
+        let (sender, mut receipts) = mpsc::unbounded_channel();
+        let mut crew = Crew::new(cluster, plan, ends.clone(), &job.counters, &sender);
+        let (commits, mut counted) = (watch::Sender::default(), Counted::default());
+        crew.take(&self.first_share);
+
+        let attend = async {
+            loop {
+                tokio::select! {
+                    share = membership.next_share() => crew.take(&share?),
+                    ended = crew.next_end() => ended?,
+                    Some(receipt) = receipts.recv() => self.book(receipt, &commits, &mut counted, job),
+                }
+            }
+        };
+        let outcome: Result<()> = tokio::select! {
+            failure = attend => failure,
+            finished = self.finished(commits.subscribe(), job) => finished,
+            () = self.keep_purging(&commits) => Ok(()),
+            () = job.stop.cancelled() => Ok(()),
+        };
+        let ending = job.outcome(ends.is_some()).ending;
+
+        let dismissed = timeout(WIND_DOWN_PATIENCE, crew.dismiss()).await.unwrap_or(Ok(()));
+        drop(crew);
+        while let Ok(receipt) = receipts.try_recv() {
+            self.book(receipt, &commits, &mut counted, job);
+        }
+        let _ = tokio::join!(membership.leave(), timeout(WIND_DOWN_PATIENCE, self.purge(&commits)));
+        outcome.and(dismissed)?;
+        counted.outcome = Outcome { ending, losses: counted.outcome.losses, notes: self.notes, ..job.outcome(false) };
+        Ok(counted)
+    }
+
+    fn book(&self, Receipt { positions, work }: Receipt, commits: &watch::Sender<Commits>, counted: &mut Counted, job: &Job) {
+        let Some((partition, position)) = positions.into_iter().next() else { return };
+        if partition.topic == self.input {
+            job.counters.add(&partition, work.records, work.bytes);
+        }
+        counted.words += work.items;
+        counted.null_values += work.blanks;
+        counted.passed_over += work.passed_over;
+        counted.outcome.losses.extend(work.losses.into_iter().map(|loss| (partition.clone(), loss)));
+        commits.send_modify(|commits| _ = commits.insert(partition, position.offset));
+    }
+
+    /// Waits until the group has counted the input up to its ends, and readers can see that. For ever, without ends.
+    async fn finished(&self, mut commits: watch::Receiver<Commits>, job: &Job) -> Result<()> {
+        let Some(ends) = &self.ends else { return std::future::pending().await };
+        let start = self.cluster.latest_positions(&self.plan.application.id).await?;
+        let left = ends.iter().map(|(partition, end)| end - start.get(partition).map_or(0, |start| start.offset));
+        job.counters.expect_records(Some(left.map(|left| left.max(0).unsigned_abs()).sum()));
+        self.reached(ends, &mut commits).await?;
+        // Not the stable end, which moves only some time after the commit that we have just heard of.
+        let packed = self.cluster.offsets(&self.plan.repartition.all_partitions(), Mark::End).await?;
+        self.reached(&packed, &mut commits).await?;
+        timeout(WIND_DOWN_PATIENCE, self.readable()).await.unwrap_or(Ok(()))
+    }
+
+    async fn reached(&self, ends: &HashMap<TopicPartition, i64>, commits: &mut watch::Receiver<Commits>) -> Result<()> {
+        let mut open: Vec<_> = ends.iter().filter(|(_, end)| **end > 0).collect();
+        while !open.is_empty() {
+            let group = self.cluster.latest_positions(&self.plan.application.id).await?;
+            open.retain(|(partition, end)| group.get(partition).is_none_or(|position| position.offset < **end));
+            let ours = |commits: &Commits| open.iter().all(|(partition, end)| commits.get(partition) >= Some(end));
+            if timeout(ASK_EVERY, commits.wait_for(ours)).await.is_ok() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// A broker confirms a commit before it has marked it in the partitions.
+    async fn readable(&self) -> Result<()> {
+        let written = [self.plan.output.all_partitions(), self.plan.changelog.all_partitions()].concat();
+        let ends = self.cluster.offsets(&written, Mark::End).await?;
+        loop {
+            let stable = self.cluster.offsets(&written, Mark::StableEnd).await?;
+            if ends.iter().all(|(partition, end)| stable.get(partition) >= Some(end)) {
+                return Ok(());
+            }
+            sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    async fn keep_purging(&self, commits: &watch::Sender<Commits>) {
+        let mut news = commits.subscribe();
+        while news.changed().await.is_ok() {
+            sleep(PURGE_EVERY).await;
+            news.mark_unchanged();
+            if !self.purge(commits).await {
+                break;
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// Deletes the packs that are counted. Tells whether it is worth trying again.
+    async fn purge(&self, commits: &watch::Sender<Commits>) -> bool {
+        let mut counted = commits.borrow().clone();
+        counted.retain(|partition, _| partition.topic != self.input);
+        match self.cluster.delete_records(&counted).await {
+            Err(error) if !may_pass(&error) => {
+                tracing::warn!("{} will grow, as its counted words cannot be deleted: {error}", self.plan.repartition.topic);
+                false
+            }
+            _ => true,
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! The value of a record in the repartition topic: many words in order, with their times. See `docs/count.md`.
+
+use crate::{Error, Result};
+
+const VERSION: u8 = 1;
+/// A lower tag is the length of a word.
+const LONG_WORD: u8 = 254;
+const TIME: u8 = 255;
+/// The most that a pack of one word needs beside the word.
+pub(super) const OVERHEAD_BYTES: usize = 15;
+
+/// A pack being filled.
+#[derive(Debug, Default)]
+pub(super) struct Pack {
+    bytes: Vec<u8>,
+    timestamp_ms: Option<i64>,
+}
+
+impl Pack {
+    #[inline]
+    pub fn push(&mut self, word: &[u8], timestamp_ms: i64) {
+        if self.timestamp_ms != Some(timestamp_ms) {
+            if self.timestamp_ms.replace(timestamp_ms).is_none() {
+                self.bytes.push(VERSION);
+            }
+            self.bytes.push(TIME);
+            self.bytes.extend_from_slice(&timestamp_ms.to_be_bytes());
+        }
+        match u8::try_from(word.len()) {
+            Ok(length @ ..LONG_WORD) => self.bytes.push(length),
+            _ => {
+                self.bytes.push(LONG_WORD);
+                self.bytes.extend_from_slice(&(word.len() as u32).to_be_bytes());
+            }
+        }
+        self.bytes.extend_from_slice(word);
+    }
+
+    /// Empty until it has a word.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.timestamp_ms = None;
+    }
+}
+
+/// Reads a pack.
+pub(super) struct Unpacker<'a> {
+    rest: &'a [u8],
+    timestamp_ms: i64,
+}
+
+impl<'a> Unpacker<'a> {
+    pub fn new(pack: &'a [u8]) -> Result<Self> {
+        match pack {
+            [VERSION, TIME, ..] => Ok(Self { rest: &pack[1..], timestamp_ms: 0 }),
+            [version @ 2..32, TIME, ..] => Err(newer_format("pack", *version)),
+            _ => Err(not_a_pack()),
+        }
+    }
+
+    /// The next word and its time, or nothing at the end.
+    #[inline]
+    pub fn next(&mut self) -> Result<Option<(&'a [u8], i64)>> {
+        if self.rest.is_empty() { Ok(None) } else { self.read().map(Some).ok_or_else(not_a_pack) }
+    }
+
+    #[inline]
+    fn read(&mut self) -> Option<(&'a [u8], i64)> {
+        let length = loop {
+            match *self.rest.split_off_first()? {
+                TIME => self.timestamp_ms = i64::from_be_bytes(self.take()?),
+                LONG_WORD => break u32::from_be_bytes(self.take()?) as usize,
+                length => break length.into(),
+            }
+        };
+        Some((self.rest.split_off(..length)?, self.timestamp_ms))
+    }
+
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.rest.split_off(..N)?.try_into().ok()
+    }
+}
+
+fn not_a_pack() -> Error {
+    Error::failed("it is not a pack of words")
+}
+
+/// The refusal of what a later release wrote.
+pub(super) fn newer_format(what: &str, version: u8) -> Error {
+    Error::usage(format_args!("the {what} has format {version}, which is newer than this ktape")).hint("upgrade ktape")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::batch::testing::seeded;
+
+    fn unpacked(pack: &[u8]) -> Result<Vec<(Vec<u8>, i64)>> {
+        let mut unpacker = Unpacker::new(pack)?;
+        std::iter::from_fn(|| unpacker.next().transpose()).map(|item| item.map(|(word, time)| (word.into(), time))).collect()
+    }
+
+    #[test]
+    fn format_1_stays_as_documented() {
+        let mut pack = Pack::default();
+        [("hi", 2), ("", 2), ("x", -1)].iter().for_each(|(word, time)| pack.push(word.as_bytes(), *time));
+        assert_eq!(pack.bytes(), b"\x01\xff\0\0\0\0\0\0\0\x02\x02hi\0\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01x");
+        assert!(unpacked(b"\x02\xff").unwrap_err().to_string().contains("format 2"));
+        assert!(unpacked(&pack.bytes()[..12]).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn words_come_back_as_packed(words in prop::collection::vec((prop::collection::vec(any::<u8>(), 0..300), -1..2_i64), 1..20)) {
+            let mut pack = Pack::default();
+            for (word, time) in &words {
+                let before = pack.bytes().len();
+                pack.push(word, *time);
+                prop_assert!(pack.bytes().len() - before <= word.len() + OVERHEAD_BYTES);
+            }
+            prop_assert_eq!(unpacked(pack.bytes()).unwrap(), words);
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! The counts in memory, and their records in the changelog. See `docs/count.md`.
+
+use std::collections::BinaryHeap;
+use std::cmp::Reverse;
+
+use super::pack::newer_format;
+use crate::batch::Record;
+use crate::{At, Error, Result};
+
+const VERSION: u8 = 1;
+pub(super) const ENTRY_BYTES: usize = 17;
+
+/// What is known of one word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Entry {
+    pub count: i64,
+    /// The latest time of any of its occurrences.
+    pub timestamp_ms: i64,
+}
+
+impl Entry {
+    /// Its value in the changelog.
+    pub fn encode(self) -> [u8; ENTRY_BYTES] {
+        let mut value = [VERSION; ENTRY_BYTES];
+        value[1..9].copy_from_slice(&self.count.to_be_bytes());
+        value[9..].copy_from_slice(&self.timestamp_ms.to_be_bytes());
+        value
+    }
+
+    /// Reads a record of our changelog.
+    pub fn decode(record: &Record<'_>) -> Result<Self> {
+        let (version, fields) = record.value.unwrap_or_default().split_first().unwrap_or((&0, &[]));
+        match (*version, fields.as_chunks()) {
+            (VERSION, (&[count, timestamp], [])) => {
+                Ok(Self { count: i64::from_be_bytes(count), timestamp_ms: i64::from_be_bytes(timestamp) })
+            }
+            (2..32, _) => Err(newer_format("changelog", *version)),
+            _ => Err(Error::failed("the record is not one of ktape's counts")),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Slot {
+    entry: Entry,
+    /// The round in which it last changed.
+    round: u64,
+}
+
+/// Words and their counts.
+#[derive(Debug)]
+pub(super) struct Table {
+    slots: foldhash::HashMap<Box<[u8]>, Slot>,
+    total: i64,
+    round: u64,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self { slots: foldhash::HashMap::default(), total: 0, round: 1 }
+    }
+}
+
+impl Table {
+    /// Counts one occurrence. Also tells whether it is the word's first in this round.
+    #[inline]
+    pub fn add(&mut self, word: &[u8], timestamp_ms: i64) -> (Entry, bool) {
+        self.total = self.total.wrapping_add(1);
+        let Some(Slot { entry, round }) = self.slots.get_mut(word) else {
+            let entry = Entry { count: 1, timestamp_ms };
+            self.slots.insert(word.into(), Slot { entry, round: self.round });
+            return (entry, true);
+        };
+        *entry = Entry { count: entry.count.wrapping_add(1), timestamp_ms: entry.timestamp_ms.max(timestamp_ms) };
+        (*entry, std::mem::replace(round, self.round) != self.round)
+    }
+
+    pub fn start_round(&mut self) {
+        self.round += 1;
+    }
+
+    /// Applies a record of a changelog whose values `decode` reads. A tombstone removes its word.
+    pub fn apply(&mut self, record: &Record<'_>, decode: fn(&Record<'_>) -> Result<Entry>) -> Result<()> {
+        let word = record.key.unwrap_or_default();
+        let entry = record.value.map(|_| decode(record)).transpose().at(format_args!("offset {}", record.offset))?;
+        let old = match entry {
+            Some(entry) => self.slots.insert(word.into(), Slot { entry, round: 0 }),
+            None => self.slots.remove(word),
+        };
+        let (added, removed) = (entry.map_or(0, |entry| entry.count), old.map_or(0, |old| old.entry.count));
+        self.total = self.total.wrapping_add(added).wrapping_sub(removed);
+        Ok(())
+    }
+
+    pub fn get(&self, word: &[u8]) -> Option<Entry> {
+        self.slots.get(word).map(|slot| slot.entry)
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&[u8], Entry)> {
+        self.slots.iter().map(|(word, slot)| (&**word, slot.entry))
+    }
+
+    /// The sum of the counts.
+    pub fn total(&self) -> i64 {
+        self.total
+    }
+
+    /// The most frequent words, and among equals the first in byte order.
+    pub fn top(&self, count: usize) -> Vec<(&[u8], i64)> {
+        let mut best = BinaryHeap::new();
+        for (word, entry) in self.iter() {
+            best.push((Reverse(entry.count), word));
+            if best.len() > count {
+                best.pop();
+            }
+        }
+        best.into_sorted_vec().into_iter().map(|(Reverse(count), word)| (word, count)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_word_keeps_its_latest_time_and_changes_once_a_round() {
+        let mut table = Table::default();
+        assert_eq!(table.add(b"a", 5), (Entry { count: 1, timestamp_ms: 5 }, true));
+        assert_eq!(table.add(b"a", 3), (Entry { count: 2, timestamp_ms: 5 }, false));
+        table.start_round();
+        assert_eq!(table.add(b"a", 9), (Entry { count: 3, timestamp_ms: 9 }, true));
+        table.add(b"c", 0);
+        table.add(b"b", 0);
+        assert_eq!((table.top(2), table.total()), (vec![(&b"a"[..], 3), (b"b", 1)], 5));
+    }
+
+    #[test]
+    fn format_1_stays_as_documented() {
+        let value = b"\x01\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\x01\0";
+        assert_eq!(&Entry { count: 7, timestamp_ms: 256 }.encode(), value);
+        let mut table = Table::default();
+        let mut apply = |value| table.apply(&Record { key: Some(b"a"), value, ..Record::default() }, Entry::decode);
+        assert!(apply(Some(b"\x02")).unwrap_err().to_string().contains("format 2"));
+        assert!(apply(Some(&value[..9])).is_err());
+        for value in [Some(&value[..]), None, Some(value), Some(value)] {
+            apply(value).unwrap();
+        }
+        assert_eq!((table.get(b"a"), table.total()), (Some(Entry { count: 7, timestamp_ms: 256 }), 7));
+    }
+}

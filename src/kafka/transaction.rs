@@ -1,0 +1,177 @@
+//! One transactional id's run of transactions, each of which commits records and group offsets together.
+//!
+//! Under these versions of the protocol, all of a run's transactions have the same epoch. A stray copy of a request
+//! can therefore act on a later one, so those that could do harm there are never sent again once they may be adrift.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTopic;
+use kafka_protocol::messages::txn_offset_commit_request::{
+    TxnOffsetCommitRequestPartition, TxnOffsetCommitRequestTopic,
+};
+use kafka_protocol::messages::{
+    AddOffsetsToTxnRequest, AddPartitionsToTxnRequest, EndTxnRequest, GroupId, InitProducerIdRequest, TransactionalId,
+    TxnOffsetCommitRequest,
+};
+
+use super::api::{api, by_topic, check, text};
+use super::coordinator::{Coordinator, Subject};
+use super::producer::Identity;
+use super::{Cluster, Committed, Outgoing, Producer, ProducerOptions};
+use crate::batch::TopicPartition;
+use crate::{At, Error, Result};
+
+api!(AddPartitionsToTxnRequest, 0..=3);
+api!(AddOffsetsToTxnRequest, 0..=3);
+api!(TxnOffsetCommitRequest, 0..=3);
+api!(EndTxnRequest, 0..=3);
+
+/// How long a transaction that nobody takes over can hold readers up.
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The holder of a transactional id. After any error it is spent: see [`is_in_doubt`].
+#[derive(Debug)]
+pub(crate) struct Transactions {
+    id: TransactionalId,
+    group: GroupId,
+    identity: Identity,
+    producer: Producer,
+    own_coordinator: Coordinator,
+    group_coordinator: Coordinator,
+    /// The partitions that the open transaction has written to.
+    enlisted: BTreeSet<TopicPartition>,
+}
+
+/// Whether the id must be started afresh, after which the group's offsets tell what was committed.
+pub(crate) fn is_in_doubt(error: &Error) -> bool {
+    use ResponseError::*;
+    let doubts = [
+        ProducerFenced,
+        InvalidProducerEpoch,
+        InvalidProducerIdMapping,
+        UnknownProducerId,
+        InvalidTxnState,
+        TransactionAbortable,
+        TransactionCoordinatorFenced,
+        OutOfOrderSequenceNumber,
+    ];
+    doubts.into_iter().any(|doubt| error.is(doubt))
+}
+
+/// An error for which [`is_in_doubt`] holds.
+pub(crate) fn doubt(cause: impl std::fmt::Display) -> Error {
+    Error::new(crate::ErrorKind::Broker(ResponseError::InvalidTxnState.code()), cause)
+}
+
+impl Transactions {
+    /// Takes the id, which fences its last holder and settles that one's transaction.
+    pub async fn start(cluster: &Cluster, id: &str, group: &str, options: ProducerOptions) -> Result<Self> {
+        let mut own_coordinator = Coordinator::new(cluster, Subject::Transaction, id);
+        let request = InitProducerIdRequest::default()
+            .with_transactional_id(Some(text(id).into()))
+            .with_transaction_timeout_ms(TIMEOUT.as_millis() as i32);
+        let granted = own_coordinator.ask(request, |granted| check(granted.error_code).map(|()| granted));
+        let granted = granted.await.at(format_args!("transactional id {id}"))?;
+        let (producer_id, epoch) = (granted.producer_id.0, granted.producer_epoch);
+        let identity = Identity { producer_id, epoch, transactional_id: Some(id.to_owned()) };
+        Ok(Self {
+            id: text(id).into(),
+            group: text(group).into(),
+            producer: Producer::start(cluster, ProducerOptions { identity: Some(identity.clone()), ..options }).await?,
+            identity,
+            own_coordinator,
+            group_coordinator: Coordinator::new(cluster, Subject::Group, group),
+            enlisted: BTreeSet::new(),
+        })
+    }
+
+    /// Queues batches in the open transaction, and opens one if need be.
+    pub async fn send(&mut self, batches: Vec<Outgoing>) -> Result<()> {
+        let partitions = batches.iter().map(|outgoing| &outgoing.partition);
+        let new: BTreeSet<_> = partitions.filter(|partition| !self.enlisted.contains(partition)).cloned().collect();
+        if !new.is_empty() {
+            self.enlist(new).await?;
+        }
+        for outgoing in batches {
+            self.producer.send(outgoing).await?;
+        }
+        Ok(())
+    }
+
+    /// Commits all that was sent, and these offsets of the group.
+    pub async fn commit(&mut self, offsets: &BTreeMap<TopicPartition, Committed>) -> Result<()> {
+        self.enlist_group().await?;
+        self.send_offsets(offsets).await.at("committing offsets")?;
+        self.producer.flush().await?;
+        let request = EndTxnRequest::default()
+            .with_transactional_id(self.id.clone())
+            .with_producer_id(self.identity.producer_id.into())
+            .with_producer_epoch(self.identity.epoch)
+            .with_committed(true);
+        let ended = self.own_coordinator.ask_leaving_no_stray(request, |response| check(response.error_code));
+        ended.await.at("ending the transaction")?;
+        self.enlisted.clear();
+        Ok(())
+    }
+
+    /// Fails if the id has another holder by now.
+    pub async fn confirm(&mut self) -> Result<()> {
+        self.enlist_group().await
+    }
+
+    async fn enlist(&mut self, partitions: BTreeSet<TopicPartition>) -> Result<()> {
+        let topics = by_topic(partitions.iter().map(|partition| (partition, partition.index)))
+            .map(|(name, indexes)| AddPartitionsToTxnTopic::default().with_name(name).with_partitions(indexes));
+        let request = AddPartitionsToTxnRequest::default()
+            .with_v3_and_below_transactional_id(self.id.clone())
+            .with_v3_and_below_producer_id(self.identity.producer_id.into())
+            .with_v3_and_below_producer_epoch(self.identity.epoch)
+            .with_v3_and_below_topics(topics.collect());
+        let enlisted = self.own_coordinator.ask(request, |response| {
+            response.results_by_topic_v3_and_below.iter().try_for_each(|topic| {
+                // When one partition is refused, the others only say that they were not tried.
+                let codes = topic.results_by_partition.iter().map(|result| result.partition_error_code);
+                let mut causes = codes.filter(|code| *code != ResponseError::OperationNotAttempted.code());
+                causes.try_for_each(check).at(format_args!("writing to {}", topic.name.as_str()))
+            })
+        });
+        enlisted.await?;
+        self.enlisted.extend(partitions);
+        Ok(())
+    }
+
+    async fn enlist_group(&mut self) -> Result<()> {
+        let request = AddOffsetsToTxnRequest::default()
+            .with_transactional_id(self.id.clone())
+            .with_producer_id(self.identity.producer_id.into())
+            .with_producer_epoch(self.identity.epoch)
+            .with_group_id(self.group.clone());
+        let enlisted = self.own_coordinator.ask(request, |response| check(response.error_code));
+        enlisted.await.at(format_args!("group {}", self.group.as_str()))
+    }
+
+    /// No member or generation is named: it is the transactional id that keeps a former owner out.
+    async fn send_offsets(&mut self, offsets: &BTreeMap<TopicPartition, Committed>) -> Result<()> {
+        let entries = offsets.iter().map(|(partition, committed)| {
+            let entry = TxnOffsetCommitRequestPartition::default()
+                .with_partition_index(partition.index)
+                .with_committed_offset(committed.offset)
+                .with_committed_metadata(Some(text(&committed.metadata)));
+            (partition, entry)
+        });
+        let topics = by_topic(entries)
+            .map(|(name, entries)| TxnOffsetCommitRequestTopic::default().with_name(name).with_partitions(entries));
+        let request = TxnOffsetCommitRequest::default()
+            .with_transactional_id(self.id.clone())
+            .with_group_id(self.group.clone())
+            .with_producer_id(self.identity.producer_id.into())
+            .with_producer_epoch(self.identity.epoch)
+            .with_topics(topics.collect());
+        let sent = self.group_coordinator.ask_leaving_no_stray(request, |response| {
+            response.topics.iter().flat_map(|topic| &topic.partitions).try_for_each(|answer| check(answer.error_code))
+        });
+        sent.await
+    }
+}
