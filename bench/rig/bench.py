@@ -90,13 +90,13 @@ class Bench:
     def peer(self) -> Path:
         """Builds the driver of kafka-backup, apart from our own build."""
         folder = str(Path(os.environ["KTAPE_CACHE"], "peer"))
-        return build(ROOT / "bench/peer", {"CARGO_TARGET_DIR": folder, "CARGO_BUILD_BUILD_DIR": folder})
+        return build(ROOT / "bench/peer", "--examples", "--target-dir", folder)
 
 
-def build(crate: Path, env: dict[str, str] | None = None) -> Path:
+def build(crate: Path, *flags: str) -> Path:
     say(f"building {crate.name}")
-    cargo = ["cargo", "build", "--release", "--locked", "--message-format=json-render-diagnostics"]
-    messages = map(json.loads, output_of(["env", "--chdir", crate, *cargo], env).splitlines())
+    cargo = ["cargo", "build", "--release", "--locked", "--message-format=json-render-diagnostics", *flags]
+    messages = map(json.loads, output_of(["env", "--chdir", crate, *cargo]).splitlines())
     return next(Path(message["executable"]) for message in messages if message.get("executable"))
 
 

@@ -45,7 +45,8 @@ impl Format {
         Ok(Self { sample_rate, channels, encoding })
     }
 
-    pub(super) fn frame_bytes(self) -> usize {
+    /// The size of one sample of every channel.
+    pub fn frame_bytes(self) -> usize {
         usize::from(self.channels) * self.encoding.bytes()
     }
 

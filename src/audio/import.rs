@@ -15,6 +15,8 @@ use crate::{At, Error, ErrorKind, Result};
 /// Small, so that even a steep rise in the rate makes no large piece.
 const PIECE_FRAMES: usize = 4096;
 const PIECES_AHEAD: usize = 16;
+/// Less than a minute of any common sound, so that a long file takes no more memory than a short one.
+const HELD_BYTES: usize = 2 << 20;
 /// How long records wait for more sound to share their batch.
 const LINGER: Duration = Duration::from_millis(5);
 
@@ -77,6 +79,7 @@ async fn forward(pieces: &mut mpsc::Receiver<Piece>, sender: &mut Sender, clock:
     while !job.stop.is_cancelled() {
         if sender.has_chunk() {
             clock.push_when_due(sender, job).await?;
+            sender.hold_at_most(HELD_BYTES).await?;
             continue;
         }
         match timeout(LINGER, pieces.recv()).await {

@@ -6,7 +6,7 @@ mod chain;
 mod documents;
 mod groups;
 pub mod jsonl;
-pub mod kcr;
+pub(crate) mod kcr;
 mod layout;
 mod listing;
 mod recovery;

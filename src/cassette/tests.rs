@@ -21,9 +21,9 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 }
 
 async fn writer_at(folder: &Path, offset: i64) -> Writer {
-    let (mut writer, existing) = Writer::open(&Store::at(folder).unwrap(), &Origin::default(), |_| true).await.unwrap();
+    let mut writer = Writer::join(&Store::at(folder).unwrap(), &Origin::default()).await.unwrap();
     let topic = TopicDescription { name: "orders".into(), partitions: 1, ..TopicDescription::default() };
-    writer.begin(&[topic], &[Opening { partition: partition(), offset, is_new: existing.is_none() }]).await.unwrap();
+    writer.begin(&[topic], &[Opening { partition: partition(), offset }]).await.unwrap();
     writer
 }
 
@@ -38,7 +38,7 @@ async fn append(writer: &mut Writer, batches: impl IntoIterator<Item = Batch>) {
 
 /// Leaves what a crash does: all written, and nothing sealed.
 async fn crash(mut writer: Writer) {
-    writer.begin(&[], &[]).await.unwrap();
+    writer.announce().await.unwrap();
 }
 
 async fn open(folder: &Path) -> Result<Cassette> {
@@ -118,7 +118,7 @@ async fn an_unsealed_segment_cut_at_any_byte_opens_up_to_its_last_whole_batch() 
             || files(folder.path()).into_iter().find(|path| path.to_string_lossy().ends_with(suffix)).unwrap();
         for record in records.chunks(1) {
             append(&mut writer, [batch_of(record, codec)]).await;
-            writer.begin(&[], &[]).await.unwrap();
+            writer.announce().await.unwrap();
             ends.push(fs::metadata(segment()).unwrap().len());
         }
         assert!(!open(folder.path()).await.unwrap().closed);

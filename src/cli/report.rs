@@ -54,7 +54,9 @@ pub fn summary(context: &Context, done: &str, outcome: &Outcome, fields: Value) 
     let status = remarks(outcome);
     if context.json {
         let losses = outcome.losses.iter().map(|(partition, loss)| {
-            json!({"topic": *partition.topic, "partition": partition.index, "from": loss.from, "until": loss.until, "cause": loss.cause, "detail": loss.detail})
+            let mut object = json!(loss);
+            (object["topic"], object["partition"]) = (json!(*partition.topic), json!(partition.index));
+            object
         });
         let mut object = json!({
             "records": outcome.records,

@@ -42,7 +42,9 @@ impl Application {
 
     /// What is left to do when the state cannot be trusted.
     pub(super) fn way_out(&self) -> String {
-        format!("use another --application-id, or count from the beginning after `ktape count reset --application-id {self}`")
+        format!(
+            "use another --application-id, or count from the beginning after `ktape count reset --application-id {self}`"
+        )
     }
 
     pub(super) fn refusal(&self, problem: impl Display) -> Error {

@@ -55,7 +55,8 @@ impl Bookmark {
         }
         if found.total != self.total {
             let (counted, kept) = (found.total, self.total);
-            let problem = format!("{counted} words were counted up to the committed offset, but the changelog has {kept}");
+            let problem =
+                format!("{counted} words were counted up to the committed offset, but the changelog has {kept}");
             return Err(application.refusal(problem));
         }
         Ok(())

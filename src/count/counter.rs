@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Emit;
 use super::engine::{Outbox, Stage, Writer};
 use super::pack::Unpacker;
-use super::plan::{Plan, headers_bytes};
+use super::plan::{Plan, headers_bytes, too_long};
 use super::table::{Entry, Table};
 use crate::batch::{Headers, Loss, OwnedRecord, Record, TopicPartition, now_ms};
 use crate::kafka::Committed;
@@ -52,7 +52,7 @@ impl Counter {
         while let Some((word, timestamp_ms)) = words.next()? {
             // The first stage checks this too, but a topic's limit may have been lowered since.
             if Some(word.len()) > max_word_bytes {
-                self.pass_over(pack, &format!("a word of {} bytes, too long for the output", word.len()), writer);
+                writer.work.pass_over(&self.input, pack, too_long(word));
                 continue;
             }
             let (entry, is_first_change) = self.table.add(word, timestamp_ms);
@@ -80,11 +80,6 @@ impl Counter {
             (Some(_), None) => drop(self.last_packs.remove(word)),
             (None, None) => {}
         }
-    }
-
-    fn pass_over(&self, pack: &Record<'_>, what: &str, writer: &mut Writer) {
-        tracing::warn!("{} offset {}: passed over {what}", self.input, pack.offset);
-        writer.work.passed_over += 1;
     }
 }
 
@@ -136,7 +131,8 @@ impl Stage for Counter {
 /// Adds a word's record to a changelog.
 pub(super) fn log(changelog: &mut Outbox, partition: i32, word: &[u8], entry: Entry, now_ms: i64) {
     let value = entry.encode();
-    changelog.push(partition, &Record { timestamp_ms: now_ms, key: Some(word), value: Some(&value), ..Record::default() });
+    changelog
+        .push(partition, &Record { timestamp_ms: now_ms, key: Some(word), value: Some(&value), ..Record::default() });
 }
 
 impl Output {

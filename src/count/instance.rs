@@ -11,11 +11,11 @@ use super::crew::Crew;
 use super::engine::Receipt;
 use super::plan::Plan;
 use super::{CountOptions, Counted, setup};
+use crate::Result;
 use crate::batch::TopicPartition;
 use crate::flow::{Job, Outcome, Source, Window, assignments};
 use crate::kafka::{Cluster, Mark, Membership, Share};
 use crate::retry::may_pass;
-use crate::Result;
 
 const PURGE_EVERY: Duration = Duration::from_secs(10);
 /// How often a run that ends asks how far the other instances are.
@@ -92,7 +92,13 @@ impl Count {
         Ok(counted)
     }
 
-    fn book(&self, Receipt { positions, work }: Receipt, commits: &watch::Sender<Commits>, counted: &mut Counted, job: &Job) {
+    fn book(
+        &self,
+        Receipt { positions, work }: Receipt,
+        commits: &watch::Sender<Commits>,
+        counted: &mut Counted,
+        job: &Job,
+    ) {
         let Some((partition, position)) = positions.into_iter().next() else { return };
         if partition.topic == self.input {
             job.counters.add(&partition, work.records, work.bytes);
@@ -161,7 +167,10 @@ impl Count {
         counted.retain(|partition, _| partition.topic != self.input);
         match self.cluster.delete_records(&counted).await {
             Err(error) if !may_pass(&error) => {
-                tracing::warn!("{} will grow, as its counted words cannot be deleted: {error}", self.plan.repartition.topic);
+                tracing::warn!(
+                    "{} will grow, as its counted words cannot be deleted: {error}",
+                    self.plan.repartition.topic
+                );
                 false
             }
             _ => true,

@@ -103,7 +103,9 @@ mod tests {
 
     fn unpacked(pack: &[u8]) -> Result<Vec<(Vec<u8>, i64)>> {
         let mut unpacker = Unpacker::new(pack)?;
-        std::iter::from_fn(|| unpacker.next().transpose()).map(|item| item.map(|(word, time)| (word.into(), time))).collect()
+        std::iter::from_fn(|| unpacker.next().transpose())
+            .map(|item| item.map(|(word, time)| (word.into(), time)))
+            .collect()
     }
 
     #[test]

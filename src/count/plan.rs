@@ -35,6 +35,11 @@ pub(super) fn headers_bytes(headers: Headers<'_>) -> usize {
     headers.iter().map(|(name, value)| name.len() + value.map_or(0, <[u8]>::len) + HEADER_OVERHEAD_BYTES).sum()
 }
 
+/// How a warning names a word that is past [`Plan::max_word_bytes`].
+pub(super) fn too_long(word: &[u8]) -> String {
+    format!("a word of {} bytes, too long for the output", word.len())
+}
+
 /// The four topics, as they are or will be once created.
 pub(super) struct Topics {
     pub input: Topic,
@@ -52,8 +57,9 @@ impl Topics {
             return Err(Error::usage("the input, the output and the two internal topics must all be different"));
         }
         let missing = || {
-            Error::failed(format_args!("there is no topic {input} to read sentences from"))
-                .hint(format_args!("create it, as with `ktape send --topic {input} --create-topic`, or name another with --input"))
+            Error::failed(format_args!("there is no topic {input} to read sentences from")).hint(format_args!(
+                "create it, as with `ktape send --topic {input} --create-topic`, or name another with --input"
+            ))
         };
         let input = cluster.find_topics(std::slice::from_ref(&input)).await?.pop().ok_or_else(missing)?;
         check_partition_count(input.partition_count() as usize)?;

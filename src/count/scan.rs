@@ -37,7 +37,8 @@ pub(super) async fn read_changelog(
 }
 
 async fn fetch_to(cluster: &Cluster, partitions: &[TopicPartition], from: &Positions, end: Mark) -> Result<Fetcher> {
-    let (starts, ends) = tokio::try_join!(cluster.offsets(partitions, Mark::Beginning), cluster.offsets(partitions, end))?;
+    let (starts, ends) =
+        tokio::try_join!(cluster.offsets(partitions, Mark::Beginning), cluster.offsets(partitions, end))?;
     let mut fetcher = Fetcher::new(cluster);
     for (partition, start) in starts {
         let from = from.get(&partition).map_or(start, |position| position.offset.max(start));

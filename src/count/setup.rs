@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use super::CountOptions;
 use super::bookmark::Bookmark;
 use super::counter::log;
 use super::engine::{Budget, Outbox, Writer};
@@ -11,7 +12,6 @@ use super::plan::{Plan, Topics};
 use super::scan::holds_records;
 use super::streams::Legacy;
 use super::table::Table;
-use super::CountOptions;
 use crate::batch::{TopicPartition, now_ms};
 use crate::kafka::{Cluster, Committed, Mark, Positions, doubt, is_in_doubt};
 use crate::{At, Error, Result};

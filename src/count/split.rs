@@ -43,7 +43,6 @@ impl Split {
 }
 
 /// The iterator behind [`Split::words`].
-#[derive(Clone)]
 pub(super) struct Words<'a> {
     split: Split,
     rest: Option<&'a str>,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::engine::{Outbox, Stage, Writer};
 use super::pack::{self, Pack};
-use super::plan::{Plan, headers_bytes};
+use super::plan::{Plan, headers_bytes, too_long};
 use crate::batch::{Headers, Loss, LossCause, MAX_BATCH_BYTES, Record, TopicPartition, now_ms};
 use crate::kafka::Committed;
 use crate::{At, Error, Result};
@@ -49,23 +49,26 @@ impl Stage for Splitter {
             return Ok(());
         };
         let Self { plan, input, lower_case, packer } = self;
-        let (words, headers) = (plan.bookmark.split.words(sentence, lower_case), record.headers);
+        let (split, headers) = (plan.bookmark.split, record.headers);
         let carried_bytes = headers_bytes(headers);
         let max_word_bytes = plan.max_word_bytes.checked_sub(carried_bytes);
         if !headers.is_empty() {
             // Counting the words is seldom needed: lower case is at most three times as long.
             let too_many = |words: usize| words.saturating_mul(carried_bytes) > MAX_COPIED_BYTES;
-            if max_word_bytes.is_none() || (too_many(3 * sentence.len()) && too_many(words.clone().count())) {
-                let reason = format!("a sentence whose {carried_bytes} bytes of headers are too many to give each word");
-                pass_over(input, record, &reason, writer);
+            if max_word_bytes.is_none()
+                || (too_many(3 * sentence.len()) && too_many(split.words(sentence, lower_case).count()))
+            {
+                let reason =
+                    format!("a sentence whose {carried_bytes} bytes of headers are too many to give each word");
+                writer.work.pass_over(input, record, reason);
                 return Ok(());
             }
             packer.close_all(Headers::default());
         }
         let pack_bytes = PACK_BYTES.min(max_word_bytes.unwrap_or(0));
-        for word in words {
+        for word in split.words(sentence, lower_case) {
             if Some(word.len()) > max_word_bytes {
-                pass_over(input, record, &format!("a word of {} bytes, too long for the output", word.len()), writer);
+                writer.work.pass_over(input, record, too_long(word));
                 continue;
             }
             packer.push(word, record, pack_bytes);
@@ -94,11 +97,6 @@ impl Stage for Splitter {
         (self.packer.packs, self.lower_case) = Default::default();
         self.plan.bookmark.write()
     }
-}
-
-fn pass_over(input: &TopicPartition, record: &Record<'_>, what: &str, writer: &mut Writer) {
-    tracing::warn!("{input} offset {}: passed over {what}", record.offset);
-    writer.work.passed_over += 1;
 }
 
 impl Packer {

@@ -35,8 +35,9 @@ impl Legacy {
     /// Refuses to start from nothing where another program has left counts or positions.
     pub fn require_none(&self, application: &Application, positions: &Positions) -> Result<()> {
         if !self.changelogs.is_empty() {
-            return Err(Error::failed(format_args!("Kafka Streams has been counting as {application}"))
-                .hint(format_args!("stop it and add --take-over to carry its counts on, or {}", application.way_out())));
+            return Err(Error::failed(format_args!("Kafka Streams has been counting as {application}")).hint(
+                format_args!("stop it and add --take-over to carry its counts on, or {}", application.way_out()),
+            ));
         }
         if !positions.is_empty() {
             return Err(application.refusal(format_args!(
@@ -54,8 +55,10 @@ impl Legacy {
                 .hint("use that with --take-over"));
         }
         let ([changelog], [repartition]) = (&self.changelogs[..], &self.repartitions[..]) else {
-            return Err(Error::failed(format_args!("there is no Kafka Streams word count to take over as {application}"))
-                .hint("check --application-id; it needs one changelog and one repartition topic"));
+            return Err(Error::failed(format_args!(
+                "there is no Kafka Streams word count to take over as {application}"
+            ))
+            .hint("check --application-id; it needs one changelog and one repartition topic"));
         };
         application.require_stopped(cluster).await?;
         if !positions.keys().any(|partition| *partition.topic == **input) {
@@ -64,8 +67,9 @@ impl Legacy {
             )));
         }
         if holds_records(cluster, &repartition.partitions().collect::<Vec<_>>(), positions).await? {
-            return Err(Error::failed(format_args!("{} has words that are not yet counted", repartition.name))
-                .hint("run the Streams program until it is drained, with nobody writing sentences, and stop it cleanly"));
+            return Err(Error::failed(format_args!("{} has words that are not yet counted", repartition.name)).hint(
+                "run the Streams program until it is drained, with nobody writing sentences, and stop it cleanly",
+            ));
         }
         read_changelog(cluster, &changelog.partitions().collect::<Vec<_>>(), Mark::End, decode).await
     }

@@ -1,7 +1,7 @@
 //! The counts in memory, and their records in the changelog. See `docs/count.md`.
 
-use std::collections::BinaryHeap;
 use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 
 use super::pack::newer_format;
 use crate::batch::Record;

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use futures::stream::{self, BoxStream};
+use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
 use crate::batch::{Chunk, Loss, LossCause, TopicPartition};
@@ -95,11 +95,8 @@ fn encoded(
     encode: impl Fn(Chunk) -> Result<Encoded> + Send + Sync + 'static,
 ) -> BoxStream<'static, Result<Encoded>> {
     job.counters.expect_records(Some(cassette.tally().records.min(max_records.unwrap_or(u64::MAX))));
-    let chunks = stream::try_unfold(Source::in_order(cassette, max_records), |mut source| async {
-        Ok(source.next().await?.map(|chunk| (chunk, source)))
-    });
     let encode = Arc::new(encode);
-    let encodings = chunks.map_ok(move |chunk| {
+    let encodings = Source::in_order(cassette, max_records).into_stream().map_ok(move |chunk| {
         let encode = Arc::clone(&encode);
         async { tokio::spawn(async move { encode(chunk) }).await? }
     });

@@ -35,12 +35,15 @@ async fn read_records(cassette: &Cassette, job: &Job) -> Result<()> {
     while let Some(chunk) = source.next().await? {
         job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
     }
-    let counts = job.counters.by_partition();
-    for track in cassette.tracks() {
-        let (found, promised) = (counts.get(track.partition()).copied().unwrap_or(0), track.tally().records);
+    let (counts, tracks) = (job.counters.by_partition(), cassette.tracks().collect::<Vec<_>>());
+    // An edited kcr cassette may have several tracks of one partition.
+    for own in tracks.chunk_by(|a, b| a.partition() == b.partition()) {
+        let (partition, promised) = (own[0].partition(), own.iter().map(|track| track.tally().records).sum::<u64>());
+        let found = counts.get(partition).copied().unwrap_or(0);
         if found != promised {
-            let problem = format!("it has {found} records, and its seals say {promised}");
-            return Err(Error::failed(problem).at(track.partition()));
+            return Err(
+                Error::failed(format_args!("it has {found} records, and its seals say {promised}")).at(partition)
+            );
         }
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt};
 
 use super::assignments::{Assignments, Closing, assignments, next_fetched};
 use super::{Job, Outcome, Tape, Window};
@@ -98,6 +98,11 @@ impl Source {
             *left -= chunk.record_count();
         }
         Ok(Some(chunk))
+    }
+
+    /// The remaining chunks.
+    pub fn into_stream(self) -> impl Stream<Item = Result<Chunk>> + Send {
+        stream::try_unfold(self, |mut source| async { Ok(source.next().await?.map(|chunk| (chunk, source))) })
     }
 
     /// The fetcher behind a source of topics, whose partitions may be changed as it runs.

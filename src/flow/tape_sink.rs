@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Counters;
+use super::{Counters, Creation};
 use crate::batch::{BatchBuilder, Chunk, Codec, Record, TopicPartition};
-use crate::cassette::{Opening, Origin, Store, TopicDescription, Writer};
+use crate::cassette::{Opening, Origin, RecordedTopic, Store, TopicDescription, Writer};
 use crate::topic::check_partition_count;
 use crate::{Result, TopicConfig, check_topic_name};
 
@@ -21,6 +21,12 @@ struct OpenTrack {
     next_offset: i64,
 }
 
+impl OpenTrack {
+    fn at(next_offset: i64) -> Self {
+        Self { builder: BatchBuilder::default(), next_offset }
+    }
+}
+
 struct OpenTopic {
     name: Arc<str>,
     settings: TopicConfig,
@@ -31,7 +37,7 @@ pub(crate) struct TapeSink {
     writer: Writer,
     topics: BTreeMap<String, OpenTopic>,
     /// The topic of records that name none.
-    pub default_topic: String,
+    default_topic: String,
     /// The least partition count of a new topic.
     partitions: i32,
     config: BTreeMap<String, String>,
@@ -44,34 +50,18 @@ pub(crate) struct TapeSink {
 
 impl TapeSink {
     /// Starts a cassette, or adds to the end of one that was made this way.
-    pub async fn open(store: &Store, creation: super::Creation, counters: Arc<Counters>) -> Result<Self> {
-        let (mut writer, existing) = Writer::open(store, &Origin::default(), |_| true).await?;
-        let (mut topics, mut openings, mut salvage) = (BTreeMap::new(), Vec::new(), None);
-        if let Some(cassette) = existing {
-            for topic in &cassette.topics {
-                let (description, mut tracks) = (&topic.description, Vec::new());
-                for track in &topic.tracks {
-                    openings.push(Opening {
-                        partition: track.partition().clone(),
-                        offset: track.sealed.until,
-                        is_new: false,
-                    });
-                    tracks.push(OpenTrack { builder: BatchBuilder::default(), next_offset: track.offsets.end });
-                }
-                let (name, settings) = (description.name.as_str().into(), description.settings.clone());
-                topics.insert(description.name.clone(), OpenTopic { name, settings, tracks });
+    pub async fn open(store: &Store, creation: Creation, counters: Arc<Counters>) -> Result<Self> {
+        let (mut writer, existing) = Writer::open(store, &Origin::default()).await?;
+        let mut topics = BTreeMap::new();
+        for RecordedTopic { description, tracks, .. } in existing.into_iter().flat_map(|cassette| cassette.topics) {
+            for track in &tracks {
+                writer.resume(track).await?;
             }
-            salvage = Some(cassette);
+            let tracks = tracks.iter().map(|track| OpenTrack::at(track.offsets.end)).collect();
+            let (name, settings) = (description.name.as_str().into(), description.settings);
+            topics.insert(description.name, OpenTopic { name, settings, tracks });
         }
-        writer.begin(&[], &openings).await?;
-        // No source can give again what a crash left unsealed, so it is copied into the chain before we go on.
-        for track in salvage.iter().flat_map(|cassette| cassette.tracks()) {
-            let mut reel = crate::cassette::Reel::new(Arc::clone(track));
-            reel.seek(track.sealed.until);
-            while let Some(read) = reel.advance(0).await? {
-                writer.append(read.await?).await?;
-            }
-        }
+        writer.announce().await?;
         let sole_topic = topics.keys().next().filter(|_| topics.len() == 1).cloned();
         let default_topic = sole_topic.unwrap_or_else(|| topic_named_after(store));
         let (now, partitions) = (Instant::now(), creation.partitions.unwrap_or(1));
@@ -158,13 +148,11 @@ impl TapeSink {
         });
         let added =
             (topic.tracks.len() as i32..partitions).map(|index| TopicPartition::new(Arc::clone(&topic.name), index));
-        let openings: Vec<_> = added.map(|partition| Opening { partition, offset: 0, is_new: true }).collect();
+        let openings: Vec<_> = added.map(|partition| Opening { partition, offset: 0 }).collect();
         let description =
             TopicDescription { name, partitions, settings: topic.settings.clone(), ..TopicDescription::default() };
         self.writer.begin(&[description], &openings).await?;
-        topic
-            .tracks
-            .resize_with(partitions as usize, || OpenTrack { builder: BatchBuilder::default(), next_offset: 0 });
+        topic.tracks.resize_with(partitions as usize, || OpenTrack::at(0));
         Ok(())
     }
 }

@@ -144,10 +144,7 @@ impl TopicSink {
         route: F,
     ) -> impl Stream<Item = Result<Fitted>> + Send + use<F> {
         let demands = Arc::clone(&self.demands);
-        let chunks = futures::stream::try_unfold(source, |mut source| async {
-            Ok(source.next().await?.map(|chunk| (chunk, source)))
-        });
-        let fittings = chunks.map_ok(move |Chunk { partition, batches: given, .. }| {
+        let fittings = source.into_stream().map_ok(move |Chunk { partition, batches: given, .. }| {
             let route = route(&partition);
             let demands = demands[route.target];
             tokio::spawn(async move {

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use futures::FutureExt;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
@@ -14,8 +15,8 @@ use super::Settings;
 use super::api::{Api, api, check, text};
 use super::connection::Connection;
 use super::link::Link;
-use super::retry::{Retry, may_pass};
 use crate::batch::TopicPartition;
+use crate::retry::{Retry, may_pass};
 use crate::{At, Error, ErrorKind, Result};
 
 api!(MetadataRequest, 4..=12);
@@ -100,9 +101,9 @@ impl Cluster {
         let attempts = self.settings.bootstrap_servers.iter().map(|address| {
             let address: Arc<str> = address.as_str().into();
             let answer = self.link(&address).send(metadata_request(Some(&[])));
-            answer.map(|answer| answer.map(|response| (address, response))).boxed()
+            answer.map(|answer| answer.map(|response| (address, response)))
         });
-        let ((address, response), _) = futures::future::select_ok(attempts).await?;
+        let (address, response) = first_success(attempts.collect()).await?;
         let others = self.settings.bootstrap_servers.iter().filter(|other| **other != *address);
         self.state().contacts =
             std::iter::once(Arc::clone(&address)).chain(others.map(|other| other.as_str().into())).collect();
@@ -252,6 +253,19 @@ impl State {
         found.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(found)
     }
+}
+
+/// If all fail, a broker's refusal says more than another's silence.
+async fn first_success<T>(mut attempts: FuturesUnordered<impl Future<Output = Result<T>>>) -> Result<T> {
+    let mut failure = Error::from(ResponseError::BrokerNotAvailable);
+    while let Some(attempt) = attempts.next().await {
+        match attempt {
+            Ok(value) => return Ok(value),
+            Err(error) if may_pass(&failure) => failure = error,
+            Err(_) => {}
+        }
+    }
+    Err(failure)
 }
 
 pub(super) fn address(host: &str, port: i32) -> Arc<str> {

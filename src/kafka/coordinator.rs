@@ -6,9 +6,9 @@ use super::Cluster;
 use super::api::{Api, api, check_explained, text};
 use super::cluster::address;
 use super::link::Link;
-use super::retry::Retry;
 use super::transaction::doubt;
-use crate::{ErrorKind, Result};
+use crate::retry::Retry;
+use crate::{Error, ErrorKind, Result};
 
 api!(FindCoordinatorRequest, 1..=3);
 
@@ -34,13 +34,7 @@ impl Coordinator {
 
     /// Sends the request until `read` accepts its answer, under the retry policy.
     pub async fn ask<R: Api + Clone, T>(&mut self, request: R, read: impl Fn(R::Response) -> Result<T>) -> Result<T> {
-        let mut retry = Retry::default();
-        loop {
-            match self.ask_once(request.clone(), &read).await {
-                Ok(value) => return Ok(value),
-                Err(error) => tokio::time::sleep(self.cluster.wait_after(error, &mut retry)?).await,
-            }
-        }
+        self.persist(request, read, Ok).await
     }
 
     /// Like [`Self::ask`], but the request goes again only after an answer: one that got none may yet arrive.
@@ -49,18 +43,31 @@ impl Coordinator {
         request: R,
         read: impl Fn(R::Response) -> Result<T>,
     ) -> Result<T> {
+        let unless_unanswered = |error: Error| match error.kind() {
+            ErrorKind::Network => Err(doubt(error.at("no answer came"))),
+            _ => Ok(error),
+        };
+        self.persist(request, read, unless_unanswered).await
+    }
+
+    /// `screen` passes a failure on to the retry policy, or ends the attempts.
+    async fn persist<R: Api + Clone, T>(
+        &mut self,
+        request: R,
+        read: impl Fn(R::Response) -> Result<T>,
+        screen: fn(Error) -> Result<Error>,
+    ) -> Result<T> {
         let mut retry = Retry::default();
         loop {
             match self.ask_once(request.clone(), &read).await {
                 Ok(value) => return Ok(value),
-                Err(error) if error.kind() == ErrorKind::Network => return Err(doubt(error.at("no answer came"))),
-                Err(error) => tokio::time::sleep(self.cluster.wait_after(error, &mut retry)?).await,
+                Err(error) => tokio::time::sleep(self.cluster.wait_after(screen(error)?, &mut retry)?).await,
             }
         }
     }
 
     /// Sends the request at most once. After any failure, the coordinator is looked up afresh.
-    pub async fn ask_once<R: Api, T>(&mut self, request: R, read: impl Fn(R::Response) -> Result<T>) -> Result<T> {
+    async fn ask_once<R: Api, T>(&mut self, request: R, read: impl Fn(R::Response) -> Result<T>) -> Result<T> {
         let link = match self.link.take() {
             Some(link) => link,
             None => self.find().await?,

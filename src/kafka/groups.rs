@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{StreamExt, TryStreamExt, stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
+use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
 use kafka_protocol::messages::{GroupId, ListGroupsRequest, MetadataRequest, OffsetCommitRequest, OffsetFetchRequest};
 
 use super::Cluster;
@@ -30,6 +31,9 @@ pub(crate) struct Committed {
     pub metadata: String,
 }
 
+/// A group's offsets, by partition.
+pub(crate) type Positions = BTreeMap<TopicPartition, Committed>;
+
 #[derive(Debug)]
 pub(crate) struct Group {
     id: GroupId,
@@ -38,17 +42,14 @@ pub(crate) struct Group {
 
 impl Cluster {
     /// By group id, the last committed offsets in the `wanted` topics, of every group that we may see.
-    pub(crate) async fn group_offsets(
-        &self,
-        wanted: impl Fn(&str) -> bool,
-    ) -> Result<Vec<(String, BTreeMap<TopicPartition, Committed>)>> {
+    pub(crate) async fn group_offsets(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Positions)>> {
         let ids = match self.retrying(|| self.group_ids()).await {
             Err(error) if error.is(ResponseError::UnsupportedVersion) => return Ok(Vec::new()),
             ids => ids.at("listing the groups")?,
         };
         let wanted = &wanted;
         let fetches = stream::iter(ids).map(|id| async move {
-            let mut offsets = match Group::new(self, &id).fetch_offsets(false).await {
+            let mut offsets = match self.latest_positions(&id).await {
                 Err(error) if UNSEEN.iter().any(|reason| error.is(*reason)) => BTreeMap::new(),
                 offsets => offsets?,
             };
@@ -56,6 +57,19 @@ impl Cluster {
             Ok((id, offsets))
         });
         fetches.buffer_unordered(GROUPS_AT_ONCE).try_collect().await
+    }
+
+    /// All of a group's offsets as last committed, with no wait for open transactions.
+    pub(crate) async fn latest_positions(&self, group: &str) -> Result<Positions> {
+        Group::new(self, group).fetch(OffsetFetchRequest::default().with_topics(None)).await
+    }
+
+    /// A group's offset in one partition, once no open transaction is about to change it.
+    pub(crate) async fn stable_position(&self, group: &str, partition: &TopicPartition) -> Result<Option<Committed>> {
+        let topics = by_topic([(partition, partition.index)])
+            .map(|(name, indexes)| OffsetFetchRequestTopic::default().with_name(name).with_partition_indexes(indexes));
+        let request = OffsetFetchRequest::default().with_topics(Some(topics.collect())).with_require_stable(true);
+        Ok(Group::new(self, group).fetch(request).await?.remove(partition))
     }
 
     /// Each broker lists only the groups that it coordinates.
@@ -76,14 +90,12 @@ impl Group {
     }
 
     /// All its offsets, once no open transaction is about to change them.
-    pub async fn offsets(&mut self) -> Result<BTreeMap<TopicPartition, Committed>> {
-        self.fetch_offsets(true).await
+    pub async fn offsets(&mut self) -> Result<Positions> {
+        self.fetch(OffsetFetchRequest::default().with_topics(None).with_require_stable(true)).await
     }
 
-    async fn fetch_offsets(&mut self, stable: bool) -> Result<BTreeMap<TopicPartition, Committed>> {
-        let request =
-            OffsetFetchRequest::default().with_group_id(self.id.clone()).with_topics(None).with_require_stable(stable);
-        let offsets = self.coordinator.ask(request, |response| {
+    async fn fetch(&mut self, request: OffsetFetchRequest) -> Result<Positions> {
+        let offsets = self.coordinator.ask(request.with_group_id(self.id.clone()), |response| {
             check(response.error_code)?;
             let mut offsets = BTreeMap::new();
             for topic in response.topics {
@@ -102,7 +114,7 @@ impl Group {
     }
 
     /// Commits offsets without being a member, which a broker allows only while the group has none.
-    pub async fn commit(&mut self, offsets: &BTreeMap<TopicPartition, Committed>) -> Result<()> {
+    pub async fn commit(&mut self, offsets: &Positions) -> Result<()> {
         let entries = offsets.iter().map(|(partition, committed)| {
             let entry = OffsetCommitRequestPartition::default()
                 .with_partition_index(partition.index)

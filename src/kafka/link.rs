@@ -13,7 +13,7 @@ use super::Settings;
 use super::api::{self, Api, Encoded, Encoder};
 use super::connection::{Connection, closed, network, read_answer};
 use crate::batch::MAX_BATCH_BYTES;
-use crate::{At, Result};
+use crate::{At, Error, ErrorKind, Result};
 
 /// A fetch may hold one batch of the largest size, beside its other fields.
 const MAX_ANSWER_BYTES: usize = MAX_BATCH_BYTES + (16 << 20);
@@ -79,6 +79,7 @@ impl Line {
             match Connection::open(&self.address, &self.settings).await {
                 Ok(connection) => carried = self.serve(connection, first, &mut jobs).await,
                 Err(error) => {
+                    let error = self.explain(error);
                     for job in std::iter::once(first).chain(std::iter::from_fn(|| jobs.try_recv().ok())) {
                         let _ = job.reply.send(Err(error.clone()));
                     }
@@ -157,6 +158,14 @@ impl Line {
             let _ = reply.send(answer.clone().map(|frame| (frame, version)));
             answer?;
         }
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        let is_advertised = !self.settings.bootstrap_servers.iter().any(|given| **given == *self.address);
+        if is_advertised && error.kind() == ErrorKind::Network {
+            return error.hint("a broker gave this address, so if that broker is up, check its advertised.listeners");
+        }
+        error
     }
 
     fn throttle(&self, throttle_ms: i32) {

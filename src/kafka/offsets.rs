@@ -9,9 +9,9 @@ use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListO
 
 use super::Cluster;
 use super::api::{api, by_topic, check};
-use super::retry::{Retry, may_pass};
 use super::router::topics_of;
 use crate::batch::TopicPartition;
+use crate::retry::{Retry, may_pass};
 use crate::{At, Error, Result};
 
 api!(ListOffsetsRequest, 2..=7);

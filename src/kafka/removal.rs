@@ -30,7 +30,8 @@ impl Cluster {
                 .map(|(name, entries)| DeleteRecordsTopic::default().with_name(name).with_partitions(entries));
             let request = DeleteRecordsRequest::default().with_topics(topics.collect());
             // The answer waits for the replicas, which would hold up a shared line.
-            let response = self.new_link(&leader).send(request.with_timeout_ms(self.request_timeout_ms())).await?;
+            let response =
+                self.new_link(&leader).send(request.with_timeout_ms(self.settings().request_timeout_ms())).await?;
             let mut answers = response.topics.iter().flat_map(|topic| &topic.partitions);
             answers.try_for_each(|answer| check(answer.error_code))?;
         }
@@ -41,7 +42,7 @@ impl Cluster {
     pub(crate) async fn delete_topics(&self, names: &[Arc<str>]) -> Result<()> {
         let request = DeleteTopicsRequest::default()
             .with_topic_names(names.iter().map(|name| text(name).into()).collect())
-            .with_timeout_ms(self.request_timeout_ms());
+            .with_timeout_ms(self.settings().request_timeout_ms());
         self.retrying(|| async {
             for result in self.ask_controller(request.clone()).await?.responses {
                 if result.error_code != ResponseError::UnknownTopicOrPartition.code() {
@@ -64,9 +65,5 @@ impl Cluster {
             codes.filter(|code| *code != ResponseError::GroupIdNotFound.code()).try_for_each(check)
         });
         deleted.await.at(format_args!("cannot delete the group {group}"))
-    }
-
-    fn request_timeout_ms(&self) -> i32 {
-        self.settings().request_timeout.as_millis().try_into().unwrap_or(i32::MAX)
     }
 }

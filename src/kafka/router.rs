@@ -9,8 +9,8 @@ use futures::future::BoxFuture;
 
 use super::Cluster;
 use super::link::Link;
-use super::retry::{Retry, may_pass};
 use crate::batch::TopicPartition;
+use crate::retry::{Retry, may_pass};
 use crate::{At, Error, Result};
 
 /// One connection, and what its user keeps about it.

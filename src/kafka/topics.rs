@@ -108,7 +108,7 @@ impl Cluster {
         for some in topics.chunks(TOPICS_PER_CREATION) {
             let request = CreateTopicsRequest::default()
                 .with_topics(some.iter().map(creatable).collect())
-                .with_timeout_ms(self.settings().request_timeout.as_millis().try_into().unwrap_or(i32::MAX))
+                .with_timeout_ms(self.settings().request_timeout_ms())
                 .with_validate_only(rehearsal);
             let attempt = || async {
                 let results = self.ask_controller(request.clone()).await?.topics;

@@ -3,7 +3,7 @@
 //! Under these versions of the protocol, all of a run's transactions have the same epoch. A stray copy of a request
 //! can therefore act on a later one, so those that could do harm there are never sent again once they may be adrift.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use kafka_protocol::ResponseError;
@@ -19,7 +19,7 @@ use kafka_protocol::messages::{
 use super::api::{api, by_topic, check, text};
 use super::coordinator::{Coordinator, Subject};
 use super::producer::Identity;
-use super::{Cluster, Committed, Outgoing, Producer, ProducerOptions};
+use super::{Cluster, Outgoing, Positions, Producer, ProducerOptions};
 use crate::batch::TopicPartition;
 use crate::{At, Error, Result};
 
@@ -101,7 +101,7 @@ impl Transactions {
     }
 
     /// Commits all that was sent, and these offsets of the group.
-    pub async fn commit(&mut self, offsets: &BTreeMap<TopicPartition, Committed>) -> Result<()> {
+    pub async fn commit(&mut self, offsets: &Positions) -> Result<()> {
         self.enlist_group().await?;
         self.send_offsets(offsets).await.at("committing offsets")?;
         self.producer.flush().await?;
@@ -153,7 +153,7 @@ impl Transactions {
     }
 
     /// No member or generation is named: it is the transactional id that keeps a former owner out.
-    async fn send_offsets(&mut self, offsets: &BTreeMap<TopicPartition, Committed>) -> Result<()> {
+    async fn send_offsets(&mut self, offsets: &Positions) -> Result<()> {
         let entries = offsets.iter().map(|(partition, committed)| {
             let entry = TxnOffsetCommitRequestPartition::default()
                 .with_partition_index(partition.index)

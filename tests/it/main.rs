@@ -4,7 +4,6 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "this is how a test fails")]
 
-#[allow(dead_code, unused_imports)]
 mod support;
 
 mod audio;

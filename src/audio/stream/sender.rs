@@ -26,6 +26,7 @@ pub(in crate::audio) struct Sender {
     waiting: VecDeque<u8>,
     sent_frames: u64,
     lost_frames: u64,
+    unflushed_bytes: usize,
 }
 
 impl Sender {
@@ -38,7 +39,16 @@ impl Sender {
     ) -> Result<Self> {
         let sink = Sink::open(destination, timestamps_for(destination).await?, job).await?;
         let chunk_bytes = format.frames_in(chunk).max(1) as usize * format.frame_bytes();
-        Ok(Self { sink, address, format, chunk_bytes, waiting: VecDeque::new(), sent_frames: 0, lost_frames: 0 })
+        Ok(Self {
+            sink,
+            address,
+            format,
+            chunk_bytes,
+            waiting: VecDeque::new(),
+            sent_frames: 0,
+            lost_frames: 0,
+            unflushed_bytes: 0,
+        })
     }
 
     /// Takes whole frames, for the next records.
@@ -67,6 +77,7 @@ impl Sender {
         let headers = Label { format: self.format, position, is_json: *wrapping != Wrapping::None }.to_headers();
         let record =
             OwnedRecord { offset: 0, timestamp_ms, key: key.clone(), value: Some(wrapping.wrap(&pcm)), headers };
+        self.unflushed_bytes += pcm.len();
         self.sent_frames += self.format.frames_of(&pcm);
         self.sink.push(None, partition.or(key.is_none().then_some(0)), record.as_record(&mut Vec::new())).await
     }
@@ -79,6 +90,15 @@ impl Sender {
     /// Sends the records on their way. Call it whenever the sound pauses.
     pub async fn dispatch(&mut self) -> Result<()> {
         self.sink.dispatch().await
+    }
+
+    /// Waits for the records to leave memory, once they hold this much. A file, unlike a microphone, can wait.
+    pub async fn hold_at_most(&mut self, bytes: usize) -> Result<()> {
+        if self.unflushed_bytes < bytes {
+            return Ok(());
+        }
+        self.unflushed_bytes = 0;
+        self.sink.flush().await
     }
 
     /// The sound in the records so far.

@@ -16,7 +16,7 @@ const MAX_LINE_BYTES: usize = MAX_BATCH_BYTES;
 /// How to read the blocks of one track.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::cassette) struct Lines {
-    pub values: Values,
+    pub(super) values: Values,
     /// The lines that name another belong to other tracks.
     pub partition: i32,
     /// Whether records are counted from 0, because the lines' own offsets do not rise.

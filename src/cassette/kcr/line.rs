@@ -13,7 +13,7 @@ use crate::{Error, MAX_PARTITIONS};
 
 /// How a cassette spells values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Values {
+pub(super) enum Values {
     /// As text: version 0.1.
     Text,
     /// As hex: version 2.0, and the Java fork.
@@ -22,7 +22,7 @@ pub enum Values {
 
 /// Why a line is not a record.
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Flaw {
+pub(super) enum Flaw {
     /// It ends before its object does.
     #[error("it is incomplete")]
     Incomplete,
@@ -36,7 +36,7 @@ pub enum Flaw {
 
 /// Reads lines into buffers that it uses again.
 #[derive(Debug)]
-pub struct LineParser {
+pub(super) struct LineParser {
     values: Values,
     key: Vec<u8>,
     value: Vec<u8>,

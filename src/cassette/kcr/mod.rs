@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 pub(super) use self::blocks::Lines;
 pub(crate) use self::line::write_line;
-pub use self::line::{Flaw, LineParser, Values};
+use self::line::{Flaw, LineParser, Values};
 use self::listing::{Listing, PartitionFile, manifest_key};
 pub(crate) use self::listing::{partition_key, save_manifest};
 use self::scan::{Findings, Strand};

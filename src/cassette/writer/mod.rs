@@ -28,13 +28,11 @@ const HELD_BYTES: usize = 32 << 20;
 const OBJECT_BYTES: usize = 16 << 20;
 const BUFFERED_BYTES: usize = 48 << 20;
 
-/// Where the writing of a partition starts.
+/// Where a new tape starts.
 #[derive(Clone, Debug)]
 pub(crate) struct Opening {
     pub partition: TopicPartition,
     pub offset: i64,
-    /// Whether the cassette has no tape of it yet. If it has, `offset` is where its seals end.
-    pub is_new: bool,
 }
 
 /// One writer of one cassette. Dropping it is a crash: the cassette opens, and says that it was not closed.
@@ -52,14 +50,10 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    /// Starts a new cassette, or joins one of the same origin and gives what it holds of the `wanted` topics.
-    pub async fn open(
-        store: &Store,
-        origin: &Origin,
-        wanted: impl Fn(&str) -> bool,
-    ) -> Result<(Self, Option<Cassette>)> {
+    /// Starts a new cassette, or joins one of the same origin and gives what it holds.
+    pub async fn open(store: &Store, origin: &Origin) -> Result<(Self, Option<Cassette>)> {
         let is_new = founding::found_or_join(store, origin).await?;
-        Ok((Self::new(store), if is_new { None } else { Some(Cassette::open(store, wanted).await?) }))
+        Ok((Self::new(store), if is_new { None } else { Some(Cassette::open(store, |_| true).await?) }))
     }
 
     /// The same, without reading what the cassette holds.
@@ -90,7 +84,7 @@ impl Writer {
     /// Writes the starts of the new partitions, and then the topics that refer to them.
     pub async fn describe(&self, topics: &[TopicDescription], openings: &[Opening]) -> Result<()> {
         topics.iter().try_for_each(|topic| crate::check_topic_name(&topic.name))?;
-        let starts = openings.iter().filter(|opening| opening.is_new).map(|Opening { partition, offset, .. }| {
+        let starts = openings.iter().map(|Opening { partition, offset }| {
             let key = Stem { offset: *offset, writer: self.id.clone() }.key(partition, Kind::Start);
             (key, Seal::new(partition, *offset..*offset))
         });

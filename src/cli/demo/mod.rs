@@ -1,5 +1,6 @@
 //! `ktape demo`: the real verbs' library calls, against an embedded cluster.
 
+mod count;
 mod traffic;
 
 use std::collections::BTreeMap;
@@ -51,6 +52,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let folder = tempfile::tempdir()?;
     let mut stage = Stage { context, cluster: embedded.connect().await?, folder: folder.path(), facts: json!({}) };
     context.unless_stopped(stage.replay(lines)).await?;
+    context.unless_stopped(stage.count()).await?;
     context.unless_stopped(stage.sound()).await?;
     stage.tell(ON_A_REAL_CLUSTER)?;
     if context.json {
@@ -100,7 +102,7 @@ impl Stage<'_> {
         let (report, wav) = audio::demo::tune_to_wav(&self.cluster, self.folder).await?;
         let (sound, records) = (audio::summary::sound(&report), show::counted(report.outcome.records, "record"));
         self.facts["tune"] = wav.to_string_lossy().into();
-        self.tell(format_args!("5. Sent a tune through Kafka, {sound} in {records}, and wrote it to a file:"))?;
+        self.tell(format_args!("6. Sent a tune through Kafka, {sound} in {records}, and wrote it to a file:"))?;
         self.tell(format_args!("   {}", wav.display()))
     }
 

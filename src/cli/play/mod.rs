@@ -151,22 +151,17 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
 async fn print_plan(playback: &Playback, context: &Context) -> Result<Status> {
     let (records, length) = (playback.records_per_run(), context.unless_stopped(playback.run_length()).await?);
     playback.notes().iter().for_each(|note| report::say(format_args!("note: {note}")));
+    let routes = playback.routes().map(|(topic, target)| (&topic.description.name, topic.tally().records, target));
     if context.json {
-        let topics = playback.routes().map(|(topic, target)| {
-            let (from, records, create) = (&topic.description.name, topic.tally().records, target.to_create.is_some());
-            json!({"from": from, "to": *target.name, "records": records, "partitions": target.partitions, "create": create})
-        });
+        let topics = routes.map(|(source, records, target)| show::route_as_json(source, records, target));
         let seconds = length.map(|length| length.as_secs_f64());
         report::result(
             json!({"dry_run": true, "records": records, "seconds": seconds, "topics": topics.collect::<Vec<_>>()}),
         )?;
         return Ok(Status::Done);
     }
-    for (topic, target) in playback.routes() {
-        let (records, partitions) =
-            (show::counted(topic.tally().records, "record"), show::counted(target.partitions as u64, "partition"));
-        let new = if target.to_create.is_some() { ", to be created" } else { "" };
-        report::result(format_args!("{} ({records}) -> {} ({partitions}{new})", topic.description.name, target.name))?;
+    for (source, records, target) in routes {
+        report::result(show::route(source, records, target))?;
     }
     let time = length.map_or_else(|| "with no waiting".to_owned(), |length| format!("in {}", show::duration(length)));
     report::result(format_args!("one run would send {} {time}; nothing was sent", show::counted(records, "record")))?;

@@ -8,6 +8,7 @@ mod outbox;
 mod task;
 mod writer;
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -17,7 +18,7 @@ pub(super) use self::outbox::{Outbox, Outlet};
 pub(super) use self::task::{Task, Workshop};
 pub(super) use self::writer::{Receipt, Writer};
 use crate::Result;
-use crate::batch::{Loss, Record};
+use crate::batch::{Loss, Record, TopicPartition};
 use crate::kafka::Committed;
 
 /// What one task does with its records. A new one is made for each start, so it never has to undo anything.
@@ -54,6 +55,14 @@ pub(super) struct Work {
     /// Records or items that the stage had to leave out.
     pub passed_over: u64,
     pub losses: Vec<Loss>,
+}
+
+impl Work {
+    /// Names and counts something in a record that the stage must leave out.
+    pub fn pass_over(&mut self, input: &TopicPartition, record: &Record<'_>, what: impl Display) {
+        tracing::warn!("{input} offset {}: passed over {what}", record.offset);
+        self.passed_over += 1;
+    }
 }
 
 /// A limit on the bytes that are on their way between two parts. One larger load is let through alone.

@@ -100,7 +100,7 @@ impl Roster {
             // All that an added partition ever held belongs on the tape, so what it has lost since is reported.
             let was_added = before.as_ref().is_some_and(|before| partition.index >= before.partitions);
             let offset = starts.get(partition).copied().filter(|_| !was_added).unwrap_or(0);
-            Opening { partition: TopicPartition::new(Arc::clone(&tape_name), partition.index), offset, is_new: true }
+            Opening { partition: TopicPartition::new(Arc::clone(&tape_name), partition.index), offset }
         };
         let starts = added.iter().map(opening).collect();
         let description = TopicDescription {

@@ -11,9 +11,9 @@ use uuid::Uuid;
 
 use self::exchange::{Answer, Answers, Ask};
 use super::Cluster;
-use super::retry::Retry;
 use super::router::Router;
 use crate::batch::{Chunk, Loss, LossCause, TopicPartition, now_ms, trim};
+use crate::retry::Retry;
 use crate::{At, Error, Result};
 
 /// A partition has one fetch in flight, as the next depends on it. Several connections keep a long link full.

@@ -16,8 +16,8 @@ use super::{Ack, Identity, Outgoing, ProducerOptions};
 use crate::batch::{Batch, TopicPartition, now_ms};
 use crate::kafka::Cluster;
 use crate::kafka::api::{api, by_topic, check_explained, text};
-use crate::kafka::retry::Retry;
 use crate::kafka::router::Router;
+use crate::retry::Retry;
 use crate::{At, Error, Result};
 
 // zstd needs 7. From 12 on, a broker takes a transactional producer to follow other rules.
@@ -131,7 +131,7 @@ impl Driver {
         let request = ProduceRequest::default()
             .with_transactional_id(self.identity.transactional_id.as_deref().map(|id| text(id).into()))
             .with_acks(if settings.acks_from_all { -1 } else { 1 })
-            .with_timeout_ms(settings.request_timeout.as_millis().try_into().unwrap_or(i32::MAX))
+            .with_timeout_ms(settings.request_timeout_ms())
             .with_topic_data(topics.collect());
 
         let mut sent = Vec::with_capacity(batches.len());

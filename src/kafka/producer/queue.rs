@@ -8,7 +8,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::Identity;
 use crate::batch::{Batch, Stamp, merge_front};
-use crate::kafka::retry::may_pass;
+use crate::retry::may_pass;
 use crate::{Error, Result};
 
 /// A broker recognises a repeat of only its producer's last five batches.

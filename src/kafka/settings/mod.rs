@@ -106,6 +106,11 @@ impl Settings {
         Ok(settings)
     }
 
+    /// How long a broker may take over a request, as requests state it.
+    pub(super) fn request_timeout_ms(&self) -> i32 {
+        self.request_timeout.as_millis().try_into().unwrap_or(i32::MAX)
+    }
+
     fn take_producing(&mut self, keys: &mut Keys) -> Result<()> {
         if let Some(acks) = keys.take(&["acks", "request.required.acks"]) {
             let choices = [("all", true), ("-1", true), ("1", false)];

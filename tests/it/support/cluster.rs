@@ -56,11 +56,6 @@ impl OwnCluster {
         self.node(broker, "kill");
     }
 
-    /// A clean stop, which hands its partitions over first.
-    pub fn down(&self, broker: i32) {
-        self.node(broker, "down");
-    }
-
     pub fn up(&self, broker: i32) {
         self.node(broker, "up");
     }

@@ -131,18 +131,13 @@ impl Kafka {
     pub fn join(&self, group: &str, topic: &str) -> Member {
         let mut call = Call::start(self, &format!("join {group} {topic}"));
         assert_eq!(call.line().as_deref(), Some("joined"));
-        Member(call)
+        Member { _call: call }
     }
 }
 
 /// See [`Kafka::join`].
-pub struct Member(Call);
-
-impl Member {
-    /// Returns once the group knows.
-    pub fn leave(self) {
-        self.0.finish();
-    }
+pub struct Member {
+    _call: Call,
 }
 
 /// A Java producer whose batches end where the test says, or at 64 KiB. A transaction begins with its first record.

@@ -25,19 +25,18 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-pub use cluster::{Kafka, OwnCluster, kafka, three_brokers};
+pub use cluster::{Kafka, kafka, three_brokers};
 pub use command::{Finished, Ktape, Running, ktape};
 pub use fault::{Fault, Gate, Rules};
 pub use folder::{Folder, files_under};
 pub use http_proxy::{HttpProxy, HttpRequest};
-pub use judge::{Member, PartitionState, Writer};
 pub use kafka_protocol::messages::ApiKey;
-pub use kafka_proxy::{KafkaProxy, KafkaRequest};
+pub use kafka_proxy::KafkaProxy;
 pub use loopback::{Server, nowhere};
 pub use raw::RawRecords;
-pub use records::{EPOCH_MS, Record, assert_same, by_partition, noise, numbered, texts, without_timestamps};
+pub use records::{EPOCH_MS, Record, assert_same, noise, numbered, texts, without_timestamps};
 pub use rustix::process::Signal;
-pub use s3::{S3, s3};
+pub use s3::s3;
 pub use tape::{EXACTLY, Tape};
 
 /// How long anything may take before a test calls it a hang. It is no measure of speed.
