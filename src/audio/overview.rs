@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::stream::Label;
+use super::stream::{FORMAT_HEADER, Label};
 use super::{Format, StreamId};
 use crate::batch::{Chunk, Record};
 use crate::cassette::{Cassette, Reel, Track};
@@ -11,7 +11,6 @@ use crate::{At, Result};
 
 /// A longer track is sampled: one block for each column of the waveform.
 const WHOLE_TRACK_BYTES: u64 = 16 << 20;
-const MAX_TOPICS: usize = 32;
 const MAX_STREAMS: usize = 10;
 
 /// One stream of a cassette, in one format.
@@ -29,17 +28,12 @@ pub struct Overview {
     pub waveform: Vec<f64>,
 }
 
-/// The first few streams, with waveforms of up to `columns`. A topic that does not start with sound costs one block.
+/// The first few streams, with waveforms of up to `columns`. A track that does not start with sound is not read.
 pub async fn overviews(cassette: &Cassette, columns: usize) -> Result<Vec<Overview>> {
     let mut all = Vec::new();
-    for topic in cassette.topics.iter().take(MAX_TOPICS) {
-        for track in topic.tracks.iter().filter(|track| track.tally().records > 0) {
-            let found = if all.len() < MAX_STREAMS { of_track(track, columns).await? } else { Vec::new() };
-            if found.is_empty() {
-                break;
-            }
-            all.extend(found);
-        }
+    let has_sound = |track: &&Arc<Track>| track.header_names.iter().any(|name| name == FORMAT_HEADER);
+    for track in cassette.tracks().filter(has_sound).take(MAX_STREAMS) {
+        all.extend(of_track(track, columns).await?);
     }
     all.truncate(MAX_STREAMS);
     Ok(all)

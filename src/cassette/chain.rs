@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::layout::{Kind, Stem};
 use super::listing::{self, Files};
 use super::runs::Runs;
-use super::seal::Seal;
+use super::seal::{Contents, Seal};
 use super::segment::{Index, Place, Segment};
 use super::track::Sealed;
 use super::{Track, Traffic, recovery};
@@ -88,7 +88,8 @@ impl<'a> Chain<'a> {
         let Seal { from, leader_epoch, sealed_ms, losses, .. } =
             Seal::load(&place.store, &place.partition, stem, Kind::Start).await?;
         let sealed = Sealed { until: from, leader_epoch, started_ms: sealed_ms };
-        let track = Track { place, segments: Vec::new(), offsets: from..from, losses, sealed };
+        let track =
+            Track { place, segments: Vec::new(), offsets: from..from, losses, sealed, header_names: Vec::new() };
         Ok(Self { files, track, traffic: Traffic::default(), taken_until: from })
     }
 
@@ -130,7 +131,7 @@ impl<'a> Chain<'a> {
         let segment = Segment::new(&self.track.place, stem, until, &contents, Index::InSeal(stem.clone()));
         let file = self.track.place.store.show(&segment.key);
         match self.files.get(&(stem.clone(), contents.kind())) {
-            Some(length) if *length == contents.length => self.take(segment, &contents.traffic).await,
+            Some(length) if *length == contents.length => self.take(segment, &contents).await,
             Some(length) => Err(damaged(
                 &self.track.place,
                 format_args!("{file} has {length} bytes, and its seal says {}", contents.length),
@@ -155,21 +156,24 @@ impl<'a> Chain<'a> {
         let until = contents.blocks.last().map_or(stem.offset, |block| block.until);
         self.track.offsets.end = self.track.offsets.end.max(until);
         let index = Index::Known(contents.blocks.as_slice().into());
-        self.take(Segment::new(&place, stem, until, &contents, index), &contents.traffic).await
+        self.take(Segment::new(&place, stem, until, &contents, index), &contents).await
     }
 
     /// Adds the part of a segment that no earlier one has.
-    async fn take(&mut self, segment: Segment, traffic: &Traffic) -> Result<()> {
+    async fn take(&mut self, segment: Segment, contents: &Contents) -> Result<()> {
         let place = &self.track.place;
         let Some(part) = segment.narrowed(place, &(self.taken_until..i64::MAX)).await? else { return Ok(()) };
         if part.offsets == segment.offsets {
-            self.traffic.merge(traffic);
+            self.traffic.merge(&contents.traffic);
         } else {
             for tally in part.blocks(place).await?.iter().map(|block| block.tally) {
                 if let Some((earliest_ms, latest_ms)) = tally.earliest_ms.zip(tally.latest_ms) {
                     self.traffic.add(earliest_ms, latest_ms, tally.records);
                 }
             }
+        }
+        if self.track.segments.is_empty() {
+            self.track.header_names.clone_from(&contents.header_names);
         }
         self.taken_until = part.offsets.end;
         self.track.segments.push(part);

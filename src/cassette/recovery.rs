@@ -23,6 +23,9 @@ pub(super) async fn scan(store: &Store, key: &str, kind: Kind, file_length: u64,
     loop {
         match if contents.zstd { first_frame(&bytes) } else { first_batches(&bytes) } {
             Front::Block(batches, length) if in_order(&batches, &mut next_offset) => {
+                if contents.blocks.is_empty() {
+                    contents.note_headers(&batches);
+                }
                 contents.push(&batches, length as u64, crc32c(&bytes.split_to(length)));
             }
             Front::CutShort if bytes.len() <= MAX_BLOCK_BYTES => {

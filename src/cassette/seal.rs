@@ -13,6 +13,9 @@ use crate::{At, Error, Result};
 pub(super) const BLOCK_BYTES: usize = 512 << 10;
 /// Leaves room for zstd to make the largest block grow.
 pub(super) const MAX_BLOCK_BYTES: usize = MAX_BATCH_BYTES + (4 << 20);
+/// How many headers' names a seal keeps, and how long one may be.
+const NAMES: usize = 16;
+const NAME_BYTES: usize = 64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Seal {
@@ -36,6 +39,9 @@ pub(super) struct Contents {
     pub zstd: bool,
     pub length: u64,
     pub traffic: Traffic,
+    /// Some of its first record's, which tell a reader what kind of records these are.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub header_names: Vec<String>,
     /// End to end, they are the whole file.
     pub blocks: Vec<Block>,
 }
@@ -67,10 +73,19 @@ impl Contents {
         self.length += length;
     }
 
+    /// Notes the names of the first record's headers. A batch that we cannot unpack has none.
+    pub fn note_headers(&mut self, batches: &[Batch]) {
+        let unpacked = batches.first().and_then(|batch| batch.unpack().ok()).unwrap_or_default();
+        let names = unpacked.records().take(1).flatten().flat_map(|record| record.headers.iter());
+        let names = names.filter_map(|(name, _)| str::from_utf8(name).ok().filter(|name| name.len() <= NAME_BYTES));
+        self.header_names = names.take(NAMES).map(str::to_owned).collect();
+    }
+
     /// Notes that another's blocks follow in the file.
     pub fn append(&mut self, other: &Self) {
         self.blocks.extend(other.blocks.iter().map(|block| Block { position: self.length + block.position, ..*block }));
         self.length += other.length;
+        self.header_names.extend_from_slice(&other.header_names);
         self.traffic.merge(&other.traffic);
     }
 

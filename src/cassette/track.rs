@@ -18,6 +18,8 @@ pub struct Track {
     /// What the source had lost by the time that it was recorded.
     pub losses: Vec<Loss>,
     pub(crate) sealed: Sealed,
+    /// Some of its first record's, as the seals have them.
+    pub(crate) header_names: Vec<String>,
 }
 
 /// The end of a partition's chain of seals, from where recording goes on.
@@ -51,7 +53,8 @@ impl Track {
         let touches =
             |loss: &&Loss| loss.from < offsets.end && offsets.start < loss.until.max(loss.from.saturating_add(1));
         let losses = self.losses.iter().filter(touches).cloned().collect();
-        Ok(Self { place: self.place.clone(), segments, offsets: within, losses, sealed: self.sealed })
+        let (place, header_names) = (self.place.clone(), self.header_names.clone());
+        Ok(Self { place, segments, offsets: within, losses, sealed: self.sealed, header_names })
     }
 
     /// The offset of the record that has `count` others before it, or else the end.

@@ -61,6 +61,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
+    let fresh = args.cassette.is_none();
     let store = Store::at(args.cassette.unwrap_or_else(|| new_cassette(&args.data_directory, &args.topic)))?;
     let options = RecordOptions {
         window: args.window.window(),
@@ -69,10 +70,12 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
         seal_interval: args.seal_interval,
         group_id: args.group_id,
         share: args.share,
+        fresh,
         ..RecordOptions::new(TopicFilter { names: args.topic, include: args.include, exclude: args.exclude })
     };
     let cluster = context.cluster(Role::Consumer).await?;
     let recording = context.unless_stopped(Recording::start(&cluster, &store, options)).await?;
+    let store = recording.store().clone();
     if !context.json {
         // The recording matters more than whether anyone reads its name.
         let _ = report::result(&store);
@@ -87,7 +90,5 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
 
 fn new_cassette(folder: &Path, topics: &[String]) -> PathBuf {
     let topic = topics.first().map_or("topics", |topic| &topic[..topic.len().min(200)]);
-    let name = format!("{topic}-{}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
-    let others = (2..).map(|number| folder.join(format!("{name}-{number}")));
-    std::iter::once(folder.join(&name)).chain(others).find(|path| !path.exists()).unwrap_or_default()
+    folder.join(format!("{topic}-{}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S")))
 }

@@ -120,6 +120,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     };
     let options = SendOptions {
         in_order: args.format() == Format::Chunks,
+        is_stream: args.file.as_deref().is_none_or(|path| !path.is_file()),
         key: args.key.map(Vec::from),
         headers: args.header.into_iter().map(|(name, value)| (name.into(), Some(value.into()))).collect(),
         timestamps: args.timestamps.map_or(usual_timestamps, Into::into),

@@ -29,6 +29,8 @@ pub struct SendOptions {
     pub timestamps: Timestamps,
     /// Keeps records with no key on partition 0, because their order matters.
     pub in_order: bool,
+    /// The input is a stream, so a stop is its normal end, unless records were waiting.
+    pub is_stream: bool,
 }
 
 /// Sends the input to its end. At a bad record it stops, with all before that one delivered.
@@ -60,7 +62,7 @@ pub async fn send(input: Input, destination: &Destination, options: &SendOptions
     let sent = sending.await;
     sink.close().await?;
     sent.map_err(|error| error.hint(format_args!("records sent before it: {}", job.counters.records())))?;
-    Ok(job.outcome(true))
+    Ok(job.outcome(!(options.is_stream && arrivals.is_empty())))
 }
 
 /// A read of a pipe cannot be called off, so it gets a thread that nobody waits for.

@@ -96,14 +96,24 @@ impl Input {
 }
 
 /// The lines that are not empty, without a byte order mark or their ends.
-fn numbered_lines(reader: impl Read) -> impl Iterator<Item = Result<(u64, Vec<u8>)>> {
-    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader);
-    let mut text = BufReader::with_capacity(BUFFER_BYTES, text);
-    let lines = (1..).map_while(move |number| {
-        let line = read_line(&mut text).at(format_args!("line {number}"));
-        line.map(|line| line.map(|line| (number, line))).transpose()
+fn numbered_lines(reader: impl Read + Send + 'static) -> impl Iterator<Item = Result<(u64, Vec<u8>)>> {
+    let lines = std::iter::once_with(move || decoded(reader)).flat_map(|mut text| {
+        (1..).map_while(move |number| {
+            let line = read_line(&mut text).at(format_args!("line {number}"));
+            line.map(|line| line.map(|line| (number, line))).transpose()
+        })
     });
     lines.filter(|line| !line.as_ref().is_ok_and(|(_, line)| line.is_empty()))
+}
+
+/// The decoder waits for three bytes, so a shorter first line that is typed would wait for the next.
+fn decoded(reader: impl Read + Send + 'static) -> Box<dyn BufRead + Send> {
+    let mut bytes = BufReader::with_capacity(BUFFER_BYTES, reader);
+    if bytes.fill_buf().is_ok_and(<[u8]>::is_ascii) {
+        return Box::new(bytes);
+    }
+    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+    Box::new(BufReader::with_capacity(BUFFER_BYTES, text))
 }
 
 fn read_line(text: &mut impl BufRead) -> Result<Option<Vec<u8>>> {

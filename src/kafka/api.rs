@@ -21,6 +21,11 @@ pub(crate) trait Api: Request<Response: Send> + Send + 'static {
         0
     }
 
+    /// Whether an answer is worth decoding. The decoder makes room for as many items as an answer claims.
+    fn is_plausible(_frame: &[u8]) -> bool {
+        true
+    }
+
     /// Adapts the request to the newest common version, or picks an older one.
     fn settle_on(&mut self, version: i16) -> i16 {
         version
@@ -97,9 +102,16 @@ impl Encoder {
 }
 
 pub(super) fn decode<R: Api>(mut frame: Bytes, version: i16) -> Result<R::Response> {
+    if !R::is_plausible(&frame) {
+        return Err(not_kafka());
+    }
     ResponseHeader::decode(&mut frame, R::Response::header_version(version))
         .and_then(|_| R::Response::decode(&mut frame, version))
         .map_err(|cause| Error::failed(format_args!("cannot read the answer to {}: {cause}", name::<R>())))
+}
+
+pub(super) fn not_kafka() -> Error {
+    Error::failed("what answers there is not a Kafka broker").hint("check the address and the port")
 }
 
 fn name<R: Api>() -> String {

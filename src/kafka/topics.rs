@@ -14,7 +14,7 @@ use super::api::{api, check_explained, text};
 use super::{Cluster, Topic};
 use crate::{At, Error, Result, TopicConfig};
 
-api!(CreateTopicsRequest, 4..=7);
+api!(CreateTopicsRequest, 2..=7);
 api!(DescribeConfigsRequest, 1..=4);
 api!(IncrementalAlterConfigsRequest, 0..=1);
 

@@ -29,7 +29,8 @@ fn json_gives_the_same_facts() {
     let (topic, tape) = burst_and_lull();
     let info = ktape(format!("info --cassette {tape} --json")).succeeds().json();
     assert_eq!((&info["records"], &info["closed"]), (&501.into(), &true.into()));
-    assert_eq!((&info["topics"][0]["name"], &info["topics"][0]["partitions"]), (&topic.into(), &4.into()));
+    assert_eq!((&info["topics"][0]["name"], &info["partitions"]), (&topic.into(), &4.into()));
+    assert_eq!(info["topics"][0]["partitions"][0]["until"], 168);
 }
 
 #[test]

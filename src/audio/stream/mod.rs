@@ -10,4 +10,4 @@ mod wire;
 pub(super) use listener::Listener;
 pub use selection::{Selection, StreamId};
 pub(super) use sender::{Address, Sender};
-pub(super) use wire::{Label, Wrapping};
+pub(super) use wire::{FORMAT_HEADER, Label, Wrapping};

@@ -9,7 +9,7 @@ use crate::audio::Format;
 use crate::batch::Headers;
 use crate::{Error, Result};
 
-const FORMAT: &str = "audio.format";
+pub(in crate::audio) const FORMAT_HEADER: &str = "audio.format";
 const POSITION: &str = "audio.position";
 const WRAPPING: &str = "audio.wrapping";
 
@@ -54,7 +54,7 @@ impl Label {
     pub fn to_headers(self) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
         let Format { sample_rate, channels, encoding } = self.format;
         let headers = [
-            (FORMAT, Some(format!("{encoding}/{sample_rate}/{channels}"))),
+            (FORMAT_HEADER, Some(format!("{encoding}/{sample_rate}/{channels}"))),
             (POSITION, self.position.map(|position| position.to_string())),
             (WRAPPING, self.is_json.then(|| "json".into())),
         ];
@@ -68,7 +68,7 @@ impl Label {
 
     /// The label, if the headers state a format.
     pub fn from_headers(headers: Headers<'_>) -> Result<Option<Self>> {
-        let Some(format) = header(headers, FORMAT, parse_format)? else { return Ok(None) };
+        let Some(format) = header(headers, FORMAT_HEADER, parse_format)? else { return Ok(None) };
         let position = header(headers, POSITION, |text| text.parse().ok())?;
         let is_json = header(headers, WRAPPING, |text| (text == "json").then_some(()))?.is_some();
         Ok(Some(Self { format, position, is_json }))

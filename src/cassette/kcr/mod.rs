@@ -125,7 +125,14 @@ impl Assembly<'_> {
         let partition = TopicPartition::new(Arc::clone(&self.topic), partition);
         let place = Place { store: self.store.clone(), partition };
         let sealed = Sealed { until: offsets.end, ..Sealed::default() };
-        Track { place, segments: segment.into_iter().collect(), offsets, losses: Vec::new(), sealed }
+        Track {
+            place,
+            segments: segment.into_iter().collect(),
+            offsets,
+            losses: Vec::new(),
+            sealed,
+            header_names: Vec::new(),
+        }
     }
 
     fn losses(&self, file: &PartitionFile, findings: &Findings, own: &Strand) -> Vec<Loss> {

@@ -48,6 +48,18 @@ impl Folder {
         .await
     }
 
+    /// Makes the folder, and says whether it was this call that did.
+    pub async fn claim(&self) -> io::Result<bool> {
+        self.with_path("", |path| {
+            make_folder(parent_of(path))?;
+            match DirBuilder::new().mode(0o700).create(path) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+                made => made.and_then(|()| File::open(parent_of(path))?.sync_all()).map(|()| true),
+            }
+        })
+        .await
+    }
+
     /// As much of the range as the file has.
     pub async fn read(&self, key: &str, range: Range<u64>) -> io::Result<Option<Bytes>> {
         self.with_path(key, move |path| {

@@ -41,6 +41,22 @@ impl Store {
         }))
     }
 
+    /// This place if it is unused, or else the first that is with `-2`, `-3`, … after its name.
+    pub(crate) async fn or_next_unused(&self) -> Result<Self> {
+        let (mut store, mut number) = (self.clone(), 1);
+        loop {
+            let is_ours = match &store.0 {
+                Medium::Folder(folder) => folder.claim().await.at(&store)?,
+                Medium::Bucket(_) => store.is_vacant().await?,
+            };
+            if is_ours {
+                return Ok(store);
+            }
+            number += 1;
+            store = Self::at(format!("{self}-{number}"))?;
+        }
+    }
+
     /// The last part of its location.
     pub fn name(&self) -> String {
         Path::new(&self.show("")).file_name().unwrap_or_default().to_string_lossy().into_owned()

@@ -120,14 +120,19 @@ impl Lane {
             return Ok(());
         }
         let (batches, bytes) = (std::mem::take(&mut self.held), std::mem::take(&mut self.held_bytes));
-        if self.blocks == 0 {
+        let is_first = self.blocks == 0;
+        if is_first {
             let gains = |batch: &&Batch| batch.codec() == Codec::None || batch.size() < TINY_BATCH_BYTES;
             self.zstd = 2 * batches.iter().filter(gains).map(Batch::size).sum::<usize>() > bytes;
         }
         self.blocks += 1;
         let (place, stem, zstd, before) = (self.place.clone(), self.stem.clone(), self.zstd, self.last_job.take());
         let job = async move {
-            let (pieces, block) = encode(batches, zstd)?;
+            let (pieces, mut block) = encode(&batches, zstd)?;
+            if is_first {
+                block.note_headers(&batches);
+            }
+            drop(batches);
             let mut file = handed_over(before).await?.unwrap_or_else(|| OpenFile {
                 upload: place.store.create(stem.key(&place.partition, block.kind())),
                 contents: Contents { zstd, ..Contents::default() },
@@ -169,12 +174,12 @@ async fn handed_over(job: Option<JoinHandle<Result<Option<OpenFile>>>>) -> Resul
 }
 
 /// The bytes of one block, and its entry for the seal.
-fn encode(batches: Vec<Batch>, zstd: bool) -> Result<(Vec<Bytes>, Contents)> {
+fn encode(batches: &[Batch], zstd: bool) -> Result<(Vec<Bytes>, Contents)> {
     let mut pieces: Vec<_> = batches.iter().map(|batch| batch.bytes().clone()).collect();
     if zstd {
         pieces = vec![zstd_compress(&pieces.concat())?.into()];
     }
     let mut block = Contents { zstd, ..Contents::default() };
-    block.push(&batches, pieces.iter().map(|piece| piece.len() as u64).sum(), crc32c_of(&pieces));
+    block.push(batches, pieces.iter().map(|piece| piece.len() as u64).sum(), crc32c_of(&pieces));
     Ok((pieces, block))
 }

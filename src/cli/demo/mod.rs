@@ -63,7 +63,13 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
 
 impl Stage<'_> {
     async fn replay(&mut self, lines: Vec<Vec<u8>>) -> Result<()> {
-        let options = SendOptions { key: None, headers: Vec::new(), timestamps: Timestamps::Original, in_order: false };
+        let options = SendOptions {
+            key: None,
+            headers: Vec::new(),
+            timestamps: Timestamps::Original,
+            in_order: false,
+            is_stream: false,
+        };
         let destination = Destination::Topic(self.cluster.clone(), SOURCE.to_owned(), None);
         let sent = send(traffic::shaped(lines), &destination, &options, &Job::default()).await?;
         let records = show::counted(sent.records, "record");

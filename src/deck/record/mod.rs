@@ -35,6 +35,8 @@ pub struct RecordOptions {
     pub group_id: Option<String>,
     /// A consumer group through which several recorders divide the partitions.
     pub share: Option<String>,
+    /// Never continues a cassette: if the place is taken, a number is added to its name.
+    pub fresh: bool,
 }
 
 impl RecordOptions {
@@ -48,6 +50,7 @@ impl RecordOptions {
             seal_interval: Duration::from_secs(60),
             group_id: None,
             share: None,
+            fresh: false,
         }
     }
 
@@ -94,6 +97,7 @@ impl Recording {
 
         let cluster_id = Some(cluster.id().unwrap_or_default());
         let origin = Origin { cluster_id, header_timestamp: options.header_timestamp.clone() };
+        let store = &if options.fresh { store.or_next_unused().await? } else { store.clone() };
         let writer = Writer::join(store, &origin).await?;
         let runs = Runs::load(store).await?;
         if !options.continues(&runs) {
@@ -121,6 +125,11 @@ impl Recording {
         recording.end_orphans(&runs).await?;
         recording.reconcile().await?;
         Ok(recording)
+    }
+
+    /// Where the cassette is.
+    pub fn store(&self) -> &Store {
+        &self.store
     }
 
     /// How many partitions are being recorded, by this recorder and any that it shares with.

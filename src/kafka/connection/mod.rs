@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
 use super::Settings;
-use super::api::{self, Api, Encoder};
+use super::api::{self, Api, Encoder, not_kafka};
 use crate::{Error, ErrorKind, Result};
 
 /// Far more than any answer of the handshake needs, and far less than another protocol's first bytes spell.
@@ -24,6 +24,12 @@ const MAX_HANDSHAKE_BYTES: usize = 64 << 10;
 impl Api for ApiVersionsRequest {
     // Newer versions add nothing that we use, and not every broker refuses them in a readable way.
     const USED: RangeInclusive<i16> = 2..=2;
+
+    /// This is the first that we hear from whatever listens at an address. A count follows the id and the error code.
+    fn is_plausible(frame: &[u8]) -> bool {
+        let count = frame.get(6..).and_then(<[u8]>::first_chunk).map(|count| u32::from_be_bytes(*count));
+        count.is_some_and(|count| count as usize <= frame.len())
+    }
 }
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -77,7 +83,6 @@ pub(super) async fn read_answer(
     limit_bytes: usize,
     patience: Duration,
 ) -> Result<Bytes> {
-    let not_kafka = || Error::failed("what answers there is not a Kafka broker").hint("check the address and the port");
     let size = within(patience, stream.read_u32()).await?;
     if tls::is_alert(size) {
         return Err(Error::failed("this port expects TLS").hint("use --security-protocol SSL or SASL_SSL"));
