@@ -8,7 +8,7 @@ import subprocess
 import time
 import wave
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from statistics import median
 from threading import Thread
@@ -41,9 +41,10 @@ class Tap:
 
     def _listen(self, parec: subprocess.Popen[bytes]) -> None:
         assert parec.stdout
-        while piece := parec.stdout.read(1 << 16):
-            self._arrivals.append((len(self.sound) + len(piece), time.perf_counter()))
-            self.sound += piece
+        with suppress(ValueError):  # the pipe is closed under us at the end
+            while piece := parec.stdout.read(1 << 16):
+                self._arrivals.append((len(self.sound) + len(piece), time.perf_counter()))
+                self.sound += piece
 
     def time_of(self, probe: bytes) -> float | None:
         if (place := self.sound.find(probe)) < 0:

@@ -25,6 +25,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use ktape::Result;
+use tokio::runtime::Builder;
 
 use self::context::Context;
 use self::report::Status;
@@ -74,13 +75,22 @@ enum Verb {
 
 pub fn main() -> ExitCode {
     let Cli { verb, output, connection } = Cli::parse();
-    let status = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+    let status = runtime_for(&verb).enable_all().build().map_err(Into::into).and_then(|runtime| {
         let status = runtime.block_on(async { run(verb, &Context::start(connection, output).await?).await });
         // All that matters has been waited for; a name lookup that hangs should not hold up the exit.
         runtime.shutdown_background();
         status
     });
     ExitCode::from(status.unwrap_or_else(|error| report::failure(&error)) as u8)
+}
+
+/// Live sound is a trickle of tiny steps, and waking another thread for each would cost more than the step does.
+fn runtime_for(verb: &Verb) -> Builder {
+    match verb {
+        Verb::Audio(args) if args.uses_a_device() => Builder::new_current_thread(),
+        Verb::Connect(_) => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    }
 }
 
 async fn run(verb: Verb, context: &Context) -> Result<Status> {

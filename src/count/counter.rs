@@ -8,6 +8,7 @@ use super::engine::{Outbox, Stage, Writer};
 use super::pack::Unpacker;
 use super::plan::{Plan, headers_bytes, too_long};
 use super::table::{Entry, Table};
+use super::word_map::WordMap;
 use crate::batch::{Headers, Loss, OwnedRecord, Record, TopicPartition, now_ms};
 use crate::kafka::Committed;
 use crate::{At, ErrorKind, Result};
@@ -19,7 +20,7 @@ pub(super) struct Counter {
     /// The words that have changed since the last commit, end to end, and their lengths.
     changed: (Vec<u8>, Vec<usize>),
     /// With [`Emit::Latest`], the last pack of each changed word, if that had headers, and nothing else of it.
-    last_packs: foldhash::HashMap<Box<[u8]>, Arc<OwnedRecord>>,
+    last_packs: WordMap<Arc<OwnedRecord>>,
     output: Output,
     changelog: Outbox,
 }
@@ -37,7 +38,7 @@ impl Counter {
             input: input.clone(),
             table: Table::default(),
             changed: Default::default(),
-            last_packs: foldhash::HashMap::default(),
+            last_packs: WordMap::default(),
             output: Output { outbox: Outbox::new(&plan.output), now_ms: 0, times: 0..=0 },
             changelog: Outbox::new(&plan.changelog),
         }
@@ -74,12 +75,10 @@ impl Counter {
     }
 
     fn keep_headers(&mut self, word: &[u8], pack: Option<&Arc<OwnedRecord>>) {
-        match (self.last_packs.get_mut(word), pack) {
-            (Some(last), Some(pack)) => *last = Arc::clone(pack),
-            (None, Some(pack)) => drop(self.last_packs.insert(word.into(), Arc::clone(pack))),
-            (Some(_), None) => drop(self.last_packs.remove(word)),
-            (None, None) => {}
-        }
+        match pack {
+            Some(pack) => self.last_packs.insert(word, Arc::clone(pack)),
+            None => self.last_packs.remove(word),
+        };
     }
 }
 

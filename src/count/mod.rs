@@ -23,6 +23,7 @@ mod splitter;
 mod streams;
 mod table;
 mod top;
+mod word_map;
 
 pub use application::Application;
 pub use instance::Count;

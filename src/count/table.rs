@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::pack::newer_format;
+use super::word_map::WordMap;
 use crate::batch::Record;
 use crate::{At, Error, Result};
 
@@ -50,14 +51,14 @@ struct Slot {
 /// Words and their counts.
 #[derive(Debug)]
 pub(super) struct Table {
-    slots: foldhash::HashMap<Box<[u8]>, Slot>,
+    slots: WordMap<Slot>,
     total: i64,
     round: u64,
 }
 
 impl Default for Table {
     fn default() -> Self {
-        Self { slots: foldhash::HashMap::default(), total: 0, round: 1 }
+        Self { slots: WordMap::default(), total: 0, round: 1 }
     }
 }
 
@@ -68,7 +69,7 @@ impl Table {
         self.total = self.total.wrapping_add(1);
         let Some(Slot { entry, round }) = self.slots.get_mut(word) else {
             let entry = Entry { count: 1, timestamp_ms };
-            self.slots.insert(word.into(), Slot { entry, round: self.round });
+            self.slots.insert(word, Slot { entry, round: self.round });
             return (entry, true);
         };
         *entry = Entry { count: entry.count.wrapping_add(1), timestamp_ms: entry.timestamp_ms.max(timestamp_ms) };
@@ -84,7 +85,7 @@ impl Table {
         let word = record.key.unwrap_or_default();
         let entry = record.value.map(|_| decode(record)).transpose().at(format_args!("offset {}", record.offset))?;
         let old = match entry {
-            Some(entry) => self.slots.insert(word.into(), Slot { entry, round: 0 }),
+            Some(entry) => self.slots.insert(word, Slot { entry, round: 0 }),
             None => self.slots.remove(word),
         };
         let (added, removed) = (entry.map_or(0, |entry| entry.count), old.map_or(0, |old| old.entry.count));
@@ -96,8 +97,8 @@ impl Table {
         self.slots.get(word).map(|slot| slot.entry)
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&[u8], Entry)> {
-        self.slots.iter().map(|(word, slot)| (&**word, slot.entry))
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], Entry)> {
+        self.slots.iter().map(|(word, slot)| (word, slot.entry))
     }
 
     /// The sum of the counts.

@@ -54,7 +54,7 @@ impl Ranking {
         let top = table.top(length).into_iter();
         Self {
             top: top.map(|(word, count)| (String::from_utf8_lossy(word).into_owned(), count.unsigned_abs())).collect(),
-            vocabulary: table.iter().len() as u64,
+            vocabulary: table.iter().count() as u64,
             total: table.total().unsigned_abs(),
         }
     }

@@ -41,6 +41,12 @@ enum Verb {
     Devices,
 }
 
+impl Args {
+    pub fn uses_a_device(&self) -> bool {
+        matches!(self.verb, Verb::Record(_) | Verb::Play(_))
+    }
+}
+
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
     match args.verb {
         Verb::Record(args) => record::run(args, context).await,

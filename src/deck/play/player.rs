@@ -15,6 +15,8 @@ use crate::{At, Result};
 
 /// How long records may gather in open batches when there is never a wait in which to send them.
 const BUSY_DISPATCH_EVERY: Duration = Duration::from_millis(2);
+/// Dense traffic then goes in half as many requests, which keeps a broker prompt.
+const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 const UNPACED_DISPATCH_EVERY: Duration = Duration::from_millis(50);
 
 /// What a record's wait ends in.
@@ -163,7 +165,7 @@ impl Player<'_> {
                     return self.dispatch_every(every, now).await.map(|()| Turn::Send(due));
                 }
                 Verdict::Drop => return self.dispatch_every(BUSY_DISPATCH_EVERY, now).await.map(|()| Turn::Skip),
-                Verdict::WaitUntil(due) => Some(due),
+                Verdict::WaitUntil(due) => Some(due.max(now + SHORTEST_WAIT)),
                 Verdict::Paused => None,
             };
             if self.dispatch().await? {
