@@ -106,9 +106,12 @@ impl TopicSink {
         }
         let room = room_for(demands.max_batch_bytes).min(BATCH_BYTES);
         if !self.open_batch(route).builder.has_room(&record, room) {
-            self.close_batch(route).await?;
+            self.close_batches(&[route]).await?;
             if !self.open_batch(route).builder.has_room(&record, room) {
-                return self.send(route, demands.batch_alone(&record, codec)?, due).await;
+                return self
+                    .producer
+                    .send(vec![self.addressed(route, demands.batch_alone(&record, codec)?, due)])
+                    .await;
             }
         }
         let open = self.open_batch(route);
@@ -130,11 +133,9 @@ impl TopicSink {
 
     /// Sends the open batches on their way.
     pub async fn dispatch(&mut self) -> Result<()> {
-        for route in std::mem::take(&mut self.touched) {
-            self.close_batch(route).await?;
-        }
+        let touched = std::mem::take(&mut self.touched);
         self.open_bytes = 0;
-        Ok(())
+        self.close_batches(&touched).await
     }
 
     /// A source's chunks, made acceptable on every core and in order, for [`Self::pass`].
@@ -156,15 +157,10 @@ impl TopicSink {
         fittings.map(|fitting: Result<_>| async { Ok(fitting?.await?) }).buffered(FITTINGS_AT_ONCE)
     }
 
-    /// Sends whole batches, and says how many records they hold.
-    pub async fn pass(&mut self, Fitted { route, batches, refusal }: Fitted) -> Result<u64> {
-        self.close_batch(route).await?;
-        let mut records = 0;
-        for batch in batches {
-            records += u64::from(batch.record_count());
-            self.send(route, batch, None).await?;
-        }
-        refusal.map_or(Ok(records), Err)
+    /// Sends whole batches. They would overtake records that are still in an open batch.
+    pub async fn pass(&mut self, Fitted { route, batches, refusal }: Fitted) -> Result<()> {
+        self.producer.send(batches.into_iter().map(|batch| self.addressed(route, batch, None)).collect()).await?;
+        refusal.map_or(Ok(()), Err)
     }
 
     /// Waits until all that was pushed or passed is acknowledged.
@@ -184,18 +180,20 @@ impl TopicSink {
         &mut partitions[index]
     }
 
-    async fn close_batch(&mut self, route: Route) -> Result<()> {
-        let OpenBatch { mut builder, codec, due } = std::mem::take(self.open_batch(route));
-        let own_codec = if builder.size() < WORTH_COMPRESSING_BYTES { Codec::None } else { codec };
-        match builder.finish(self.demands[route.target].codec.unwrap_or(own_codec))? {
-            Some(batch) => self.send(route, batch, due).await,
-            None => Ok(()),
+    /// Closes the open batches of these routes, and hands them over together.
+    async fn close_batches(&mut self, routes: &[Route]) -> Result<()> {
+        let mut closed = Vec::with_capacity(routes.len());
+        for &route in routes {
+            let OpenBatch { mut builder, codec, due } = std::mem::take(self.open_batch(route));
+            let own_codec = if builder.size() < WORTH_COMPRESSING_BYTES { Codec::None } else { codec };
+            let batch = builder.finish(self.demands[route.target].codec.unwrap_or(own_codec))?;
+            closed.extend(batch.map(|batch| self.addressed(route, batch, due)));
         }
+        if closed.is_empty() { Ok(()) } else { self.producer.send(closed).await }
     }
 
-    async fn send(&self, route: Route, batch: Batch, due: Option<Instant>) -> Result<()> {
+    fn addressed(&self, route: Route, batch: Batch, due: Option<Instant>) -> Outgoing {
         let partition = self.targets[route.target].partition(route.partition);
-        let max_batch_bytes = self.demands[route.target].max_batch_bytes;
-        self.producer.send(Outgoing { partition, batch, max_batch_bytes, due }).await
+        Outgoing { partition, batch, max_batch_bytes: self.demands[route.target].max_batch_bytes, due }
     }
 }

@@ -94,10 +94,7 @@ impl Transactions {
         if !new.is_empty() {
             self.enlist(new).await?;
         }
-        for outgoing in batches {
-            self.producer.send(outgoing).await?;
-        }
-        Ok(())
+        self.producer.send(batches).await
     }
 
     /// Commits all that was sent, and these offsets of the group.

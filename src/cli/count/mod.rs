@@ -112,7 +112,7 @@ async fn count(args: Args, context: &Context) -> Result<Status> {
     let Counted { outcome, words, null_values, passed_over } =
         context.with_progress("counting", count.run(&context.job)).await?;
 
-    let done = format!("counted {} and split", show::counted(words, "word"));
+    let done = format!("counted {} from", show::counted(words, "word"));
     let fields = json!({"words": words, "null_values": null_values, "passed_over": passed_over});
     let status = report::summary(context, &done, &outcome, fields)?;
     if null_values > 0 {

@@ -1,6 +1,7 @@
 //! The producer's task: fills requests from the partitions' queues, and takes their answers back.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::time::Instant;
 
 use futures::future::BoxFuture;
@@ -9,10 +10,10 @@ use futures::{FutureExt, StreamExt};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::queue::{Queue, Ticket};
-use super::{Ack, Identity, Outgoing, ProducerOptions};
+use super::{Ack, Consignment, Identity, Outgoing, ProducerOptions};
 use crate::batch::{Batch, TopicPartition, now_ms};
 use crate::kafka::Cluster;
 use crate::kafka::api::{api, by_topic, check_explained, text};
@@ -76,7 +77,7 @@ impl Driver {
         }
     }
 
-    pub async fn run(&mut self, mut inbox: mpsc::UnboundedReceiver<(Outgoing, Ticket)>) -> Result<()> {
+    pub async fn run(&mut self, mut inbox: mpsc::UnboundedReceiver<Consignment>) -> Result<()> {
         let mut arrived = Vec::new();
         loop {
             tokio::select! {
@@ -84,7 +85,10 @@ impl Driver {
                     if count == 0 {
                         return Ok(());
                     }
-                    arrived.drain(..).try_for_each(|(outgoing, ticket)| self.accept(outgoing, ticket))?;
+                    for (batches, share) in arrived.drain(..) {
+                        let share = Arc::new(share);
+                        batches.into_iter().try_for_each(|outgoing| self.accept(outgoing, &share))?;
+                    }
                 }
                 Some(exchange) = self.exchanges.next() => self.conclude(exchange)?,
                 recovered = self.router.recovered() => recovered?.iter().try_for_each(|partition| self.place(partition))?,
@@ -95,7 +99,10 @@ impl Driver {
         }
     }
 
-    fn accept(&mut self, Outgoing { partition, batch, max_batch_bytes, .. }: Outgoing, ticket: Ticket) -> Result<()> {
+    fn accept(&mut self, outgoing: Outgoing, share: &Arc<OwnedSemaphorePermit>) -> Result<()> {
+        let Outgoing { partition, batch, max_batch_bytes, due } = outgoing;
+        let ticket =
+            Ticket { records: batch.record_count(), bytes: batch.size(), due, _permit: Some(Arc::clone(share)) };
         let known = self.partitions.len();
         let state = self.partitions.entry(partition.clone()).or_default();
         state.queue.max_batch_bytes = max_batch_bytes;

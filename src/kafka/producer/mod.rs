@@ -7,11 +7,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use kafka_protocol::messages::InitProducerIdRequest;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use self::driver::Driver;
-use self::queue::Ticket;
 use super::Cluster;
 use super::api::{api, check};
 use crate::batch::{Batch, TopicPartition};
@@ -19,7 +18,7 @@ use crate::{At, Error, Result};
 
 api!(InitProducerIdRequest, 0..=4);
 
-/// What may be waiting or unacknowledged at once. One larger batch is let through alone.
+/// What may be waiting or unacknowledged at once. One larger consignment is let through alone.
 const BUDGET_BYTES: u32 = 32 << 20;
 /// What a batch costs in bookkeeping, so that tiny ones cannot outgrow the budget.
 const BOOKKEEPING_BYTES: usize = 256;
@@ -55,6 +54,9 @@ pub(crate) struct Ack<'a> {
     pub due: Option<Instant>,
 }
 
+/// Batches that were handed in together, and their share of the budget.
+type Consignment = (Vec<Outgoing>, OwnedSemaphorePermit);
+
 /// Hears of every acknowledgement. An error stops the producer.
 pub(crate) type OnAck = Box<dyn FnMut(Ack<'_>) -> Result<()> + Send>;
 
@@ -72,7 +74,7 @@ pub(crate) struct ProducerOptions {
 /// Dropping it abandons what is not yet acknowledged.
 #[derive(Debug)]
 pub(crate) struct Producer {
-    inbox: mpsc::UnboundedSender<(Outgoing, Ticket)>,
+    inbox: mpsc::UnboundedSender<Consignment>,
     shared: Arc<Shared>,
 }
 
@@ -105,13 +107,12 @@ impl Producer {
         Ok(Self { inbox, shared })
     }
 
-    /// Queues a batch, waiting while the budget is spent.
-    pub async fn send(&self, outgoing: Outgoing) -> Result<()> {
-        let cost = (outgoing.batch.size() + BOOKKEEPING_BYTES).min(BUDGET_BYTES as usize) as u32;
-        let permit = Arc::clone(&self.shared.budget).acquire_many_owned(cost).await.map_err(|_| self.failure())?;
-        let (records, bytes) = (outgoing.batch.record_count(), outgoing.batch.size());
-        let ticket = Ticket { records, bytes, due: outgoing.due, _permit: Some(permit) };
-        self.inbox.send((outgoing, ticket)).map_err(|_| self.failure())
+    /// Queues batches, waiting while the budget is spent. Taking many at once saves a wake-up for each.
+    pub async fn send(&self, batches: Vec<Outgoing>) -> Result<()> {
+        let cost: usize = batches.iter().map(|outgoing| outgoing.batch.size() + BOOKKEEPING_BYTES).sum();
+        let share = Arc::clone(&self.shared.budget).acquire_many_owned(cost.min(BUDGET_BYTES as usize) as u32);
+        let share = share.await.map_err(|_| self.failure())?;
+        self.inbox.send((batches, share)).map_err(|_| self.failure())
     }
 
     /// Waits until all that was queued is acknowledged.

@@ -1,6 +1,7 @@
 //! One partition's batches, and the rules that keep them in order and unrepeated. No I/O.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kafka_protocol::ResponseError;
@@ -22,7 +23,7 @@ pub(super) struct Ticket {
     pub records: u32,
     pub bytes: usize,
     pub due: Option<Instant>,
-    pub _permit: Option<OwnedSemaphorePermit>,
+    pub _permit: Option<Arc<OwnedSemaphorePermit>>,
 }
 
 #[derive(Debug, PartialEq)]
