@@ -75,6 +75,7 @@ enum Verb {
 
 pub fn main() -> ExitCode {
     let Cli { verb, output, connection } = Cli::parse();
+    keep_freed_buffers();
     let status = runtime_for(&verb).enable_all().build().map_err(Into::into).and_then(|runtime| {
         let status = runtime.block_on(async { run(verb, &Context::start(connection, output).await?).await });
         // All that matters has been waited for; a name lookup that hangs should not hold up the exit.
@@ -82,6 +83,12 @@ pub fn main() -> ExitCode {
         status
     });
     ExitCode::from(status.unwrap_or_else(|error| report::failure(&error)) as u8)
+}
+
+/// glibc gives the system back all free memory beyond twice the largest block that it has seen freed. Without this
+/// one, every buffer's pages would be faulted in afresh, which is a third of the work of reading a cassette.
+fn keep_freed_buffers() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(4 << 20)));
 }
 
 /// Live sound is a trickle of tiny steps, and waking another thread for each would cost more than the step does.

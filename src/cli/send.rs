@@ -58,7 +58,7 @@ pub struct Args {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
-    /// A value a line; empty lines are passed over
+    /// A value a line; blank lines are passed over
     Lines,
     /// JSON Lines, as `cat --format json` writes them
     Json,

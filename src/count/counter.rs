@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::Emit;
-use super::engine::{Outbox, Stage, Writer};
+use super::engine::{Outbox, Stage, Work, Writer};
 use super::pack::Unpacker;
 use super::plan::{Plan, headers_bytes, too_long};
 use super::table::{Entry, Table};
@@ -45,33 +45,44 @@ impl Counter {
     }
 
     async fn count(&mut self, pack: &Record<'_>, writer: &mut Writer) -> Result<()> {
-        let mut words = Unpacker::new(pack.value.unwrap_or_default())?;
-        let max_word_bytes = self.plan.max_word_bytes.checked_sub(headers_bytes(pack.headers));
-        let emits_each = self.plan.emit == Emit::Every;
-        let kept = (!emits_each && !pack.headers.is_empty()).then(|| Arc::new(Record { value: None, ..*pack }.into()));
+        let counted = self.tally(pack, &mut writer.work)?;
+        if self.plan.emit == Emit::Latest {
+            let kept = (!pack.headers.is_empty()).then(|| Arc::new(Record { value: None, ..*pack }.into()));
+            counted.iter().for_each(|(word, _)| self.keep_headers(word, kept.as_ref()));
+            return Ok(());
+        }
         self.output.read_clock();
+        for (word, entry) in counted {
+            self.output.push(word, entry, pack.headers);
+            if self.output.outbox.is_heavy() {
+                self.output.outbox.ship(writer).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each word with its new count. In a loop of their own, the table's cache misses overlap.
+    fn tally<'a>(&mut self, pack: &Record<'a>, work: &mut Work) -> Result<Vec<(&'a [u8], Entry)>> {
+        let (mut words, mut counted) = (Unpacker::new(pack.value.unwrap_or_default())?, Vec::new());
+        let max_word_bytes = self.plan.max_word_bytes.checked_sub(headers_bytes(pack.headers));
         while let Some((word, timestamp_ms)) = words.next()? {
             // The first stage checks this too, but a topic's limit may have been lowered since.
             if Some(word.len()) > max_word_bytes {
-                writer.work.pass_over(&self.input, pack, too_long(word));
-                continue;
+                work.pass_over(&self.input, pack, too_long(word));
+            } else {
+                counted.push((word, Entry { count: 0, timestamp_ms }));
             }
-            let (entry, is_first_change) = self.table.add(word, timestamp_ms);
-            writer.work.items += 1;
+        }
+        for (word, entry) in &mut counted {
+            let is_first_change;
+            (*entry, is_first_change) = self.table.add(word, entry.timestamp_ms);
             if is_first_change {
                 self.changed.0.extend_from_slice(word);
                 self.changed.1.push(word.len());
             }
-            if emits_each {
-                self.output.push(word, entry, pack.headers);
-                if self.output.outbox.is_heavy() {
-                    self.output.outbox.ship(writer).await?;
-                }
-            } else {
-                self.keep_headers(word, kept.as_ref());
-            }
         }
-        Ok(())
+        work.items += counted.len() as u64;
+        Ok(counted)
     }
 
     fn keep_headers(&mut self, word: &[u8], pack: Option<&Arc<OwnedRecord>>) {

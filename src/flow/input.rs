@@ -36,7 +36,7 @@ pub enum LineKey {
 }
 
 impl Input {
-    /// A record for each line that is not empty.
+    /// A record for each line that is not blank.
     pub fn lines(name: String, reader: impl Read + Send + 'static, key: LineKey) -> Self {
         let draft = move |mut value: Vec<u8>| {
             let key = match &key {
@@ -52,9 +52,7 @@ impl Input {
 
     /// A record for each line of JSON.
     pub fn json_lines(name: String, reader: impl Read + Send + 'static) -> Self {
-        let lines =
-            numbered_lines(reader).filter(|line| !line.as_ref().is_ok_and(|(_, line)| line.trim_ascii().is_empty()));
-        let drafts = lines.map(|line| {
+        let drafts = numbered_lines(reader).map(|line| {
             let (number, line) = line?;
             Ok((number, jsonl::read(&line).at(format_args!("line {number}"))?))
         });
@@ -95,15 +93,15 @@ impl Input {
     }
 }
 
-/// The lines that are not empty, without a byte order mark or their ends.
+/// The lines that are not blank, without a byte order mark or their ends.
 fn numbered_lines(reader: impl Read + Send + 'static) -> impl Iterator<Item = Result<(u64, Vec<u8>)>> {
     let lines = std::iter::once_with(move || decoded(reader)).flat_map(|mut text| {
         (1..).map_while(move |number| {
-            let line = read_line(&mut text).at(format_args!("line {number}"));
+            let line = read_line(&mut text, number == 1).at(format_args!("line {number}"));
             line.map(|line| line.map(|line| (number, line))).transpose()
         })
     });
-    lines.filter(|line| !line.as_ref().is_ok_and(|(_, line)| line.is_empty()))
+    lines.filter(|line| !line.as_ref().is_ok_and(|(_, line)| line.trim_ascii().is_empty()))
 }
 
 /// The decoder waits for three bytes, so a shorter first line that is typed would wait for the next.
@@ -116,13 +114,17 @@ fn decoded(reader: impl Read + Send + 'static) -> Box<dyn BufRead + Send> {
     Box::new(BufReader::with_capacity(BUFFER_BYTES, text))
 }
 
-fn read_line(text: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
+fn read_line(text: &mut impl BufRead, is_first: bool) -> Result<Option<Vec<u8>>> {
     let mut line = Vec::new();
     if text.take(MAX_LINE_BYTES as u64 + 2).read_until(b'\n', &mut line)? == 0 {
         return Ok(None);
     }
-    line.pop_if(|last| *last == b'\n');
+    let has_lf = line.pop_if(|last| *last == b'\n').is_some();
     line.pop_if(|last| *last == b'\r');
+    if is_first && !has_lf && line.contains(&b'\r') {
+        return Err(Error::failed("the input has CR but no LF, so it may be one line or several")
+            .hint("save it with LF or CRLF line ends"));
+    }
     if line.len() > MAX_LINE_BYTES {
         return Err(Error::failed(format_args!("it is past the limit of {} MiB", MAX_LINE_BYTES >> 20))
             .hint("send binary data with --format chunks"));
@@ -143,6 +145,13 @@ mod tests {
     fn text_reads_the_same_however_it_was_saved() {
         let clean = keys_and_values(b"a::b::c\n\xff\n");
         assert_eq!(clean, [(Some(b"a".into()), b"b::c".into()), (None, vec![0xff])]);
-        assert_eq!(keys_and_values(b"\xef\xbb\xbfa::b::c\r\n\r\n\xff"), clean);
+        assert_eq!(keys_and_values(b"\xef\xbb\xbfa::b::c\r\n\r\n \t\n\xff"), clean);
+    }
+
+    #[test]
+    fn lines_that_end_in_cr_alone_are_not_taken_for_one() {
+        let first = Input::lines(String::new(), &b"a\rb\r"[..], LineKey::None).drafts.next().unwrap();
+        assert!(first.unwrap_err().to_string().contains("CR but no LF"));
+        assert_eq!(keys_and_values(b"a\rb\n"), [(None, b"a\rb".into())]);
     }
 }

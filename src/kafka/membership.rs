@@ -29,7 +29,7 @@ const CONFIG: [(&str, &str); 8] = [
 ];
 const POLL: Duration = Duration::from_millis(25);
 const POLL_WHILE_LEAVING: Duration = Duration::from_millis(1);
-/// A member whose goodbye takes longer is left to time out.
+/// A member whose joining or goodbye takes longer is left to time out.
 const LEAVING_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The partitions that are this member's.
@@ -40,6 +40,7 @@ pub(crate) struct Membership {
     group: String,
     subscriptions: mpsc::Sender<Vec<Arc<str>>>,
     share: watch::Receiver<Result<Share>>,
+    has_joined: bool,
 }
 
 impl Membership {
@@ -57,7 +58,7 @@ impl Membership {
             .map_err(|cause| Error::failed(format_args!("cannot join the group {group}: {cause}")))?;
         let (subscriptions, wanted) = mpsc::channel();
         std::thread::Builder::new().name("membership".into()).spawn(move || attend(&consumer, &wanted))?;
-        let membership = Self { group: group.to_owned(), subscriptions, share };
+        let membership = Self { group: group.to_owned(), subscriptions, share, has_joined: false };
         membership.subscribe(topics);
         Ok(membership)
     }
@@ -71,6 +72,7 @@ impl Membership {
     /// Waits for a rebalance, and gives the whole share after it, which may be empty or unchanged. Cancel-safe.
     pub async fn next_share(&mut self) -> Result<Share> {
         let open = self.share.changed().await.is_ok();
+        self.has_joined = true;
         let share = self.share.borrow_and_update().clone();
         share
             .and_then(|share| if open { Ok(share) } else { Err(Error::failed("the membership ended")) })
@@ -79,7 +81,11 @@ impl Membership {
 
     /// Leaves the group, so that the others take over at once.
     pub async fn leave(self) {
-        let Self { subscriptions, mut share, .. } = self;
+        let Self { subscriptions, mut share, has_joined, .. } = self;
+        if !has_joined {
+            // A goodbye in the middle of joining can miss, and leave a member behind until its session ends.
+            let _ = tokio::time::timeout(LEAVING_PATIENCE, share.changed()).await;
+        }
         drop(subscriptions);
         let gone = async { while share.changed().await.is_ok() {} };
         let _ = tokio::time::timeout(LEAVING_PATIENCE, gone).await;

@@ -11,8 +11,8 @@ use crate::kafka::{Outgoing, Settings};
 
 /// Kafka's default `max.message.bytes`, for a broker that does not tell.
 const USUAL_BATCH_BYTES: usize = 1 << 20;
-/// How much is gathered before it goes: as much as makes one batch under that default.
-const SHIPMENT_BYTES: usize = 768 << 10;
+/// How much is gathered before it goes: little enough to be still in the cache when it is sent.
+const SHIPMENT_BYTES: usize = 256 << 10;
 /// What a batch of one record needs beside that record's key, value and headers.
 const FRAMING_BYTES: usize = 128;
 /// Allows for a broker's clock, and for the time that a record takes to get there.

@@ -24,8 +24,8 @@ use crate::{At, Error, Result};
 // zstd needs 7. From 12 on, a broker takes a transactional producer to follow other rules.
 api!(ProduceRequest, 7..=11);
 
-/// A broker handles one request at a time on each connection, so a second keeps it busy.
-const LANES: usize = 2;
+/// A broker handles one request at a time on each connection, so several keep its threads busy.
+const LANES: usize = 4;
 const REQUESTS_IN_FLIGHT: usize = 5;
 const REQUEST_BYTES: usize = 1 << 20;
 

@@ -166,3 +166,17 @@ fn a_stop_in_the_middle_of_a_restore() {
     app.count("--until now").succeeds();
     app.assert_exact();
 }
+
+#[test]
+fn a_run_that_ends_while_it_is_joining_leaves_no_member_behind() {
+    let mut app = App::new(kafka(), 1, 1);
+    let (proxy, gate) = (kafka().proxy(), Gate::default());
+    app.say(10);
+    proxy.once(ApiKey::JoinGroup, 1, Fault::HoldAnswer(gate.clone()));
+    let mut counter = proxy.ktape(app.line("--until now")).spawn();
+    counter.wait_until("the join", |_| gate.arrived() > 0);
+    app.assert_exact();
+    gate.open();
+    counter.wait().exited(0);
+    app.action("reset --yes").succeeds();
+}
