@@ -4,12 +4,11 @@ use super::file::Writer;
 use super::stream::Listener;
 use super::{Output, Report, Selection};
 use crate::flow::Job;
-use crate::{At, Error, ErrorKind, Result};
+use crate::{At, Error, Result};
 
 /// Writes all of the selected sound. If it fails or is stopped, no file is left.
 pub async fn export(selection: &Selection, output: Output, job: &Job) -> Result<Report> {
-    let written = job.stop.run_until_cancelled(write(selection, output, job)).await;
-    written.unwrap_or_else(|| Err(Error::new(ErrorKind::Interrupted, "interrupted")))
+    job.unless_stopped(write(selection, output, job)).await
 }
 
 async fn write(selection: &Selection, output: Output, job: &Job) -> Result<Report> {

@@ -10,7 +10,7 @@ use super::stream::{Address, Sender};
 use super::{Format, Input, PartialFormat, Report, file};
 use crate::batch::now_ms;
 use crate::flow::{Destination, Job};
-use crate::{At, Error, ErrorKind, Result};
+use crate::{At, Error, Result};
 
 /// Small, so that even a steep rise in the rate makes no large piece.
 const PIECE_FRAMES: usize = 4096;
@@ -38,9 +38,9 @@ pub struct ImportOptions {
 /// Sends all of a file. If it turns out to be damaged, the sound before the damage is delivered.
 pub async fn import(input: &Input, destination: &Destination, options: &ImportOptions, job: &Job) -> Result<Report> {
     let mut pieces = decode_in_background(input.clone(), options.format)?;
-    let first = job.stop.run_until_cancelled(pieces.recv()).await;
-    let first = first.ok_or_else(|| Error::new(ErrorKind::Interrupted, "interrupted"))?;
-    let (format, pcm) = first.unwrap_or_else(|| Err(Error::failed("the file holds no sound").at(input)))?;
+    let first =
+        async { pieces.recv().await.unwrap_or_else(|| Err(Error::failed("the file holds no sound").at(input))) };
+    let (format, pcm) = job.unless_stopped(first).await?;
 
     let address = Address { key: options.key.clone(), ..Address::default() };
     let mut sender = Sender::open(destination, address, format, options.chunk, job).await?;

@@ -164,8 +164,9 @@ impl Batch {
         (self.attributes() & DELETE_HORIZON == 0).then(|| self.base_timestamp())
     }
 
-    pub(crate) fn leader_epoch(&self) -> i32 {
-        i32::from_be_bytes(self.field(LEADER_EPOCH))
+    /// That of the broker that stored it. A batch that we built has none.
+    pub(crate) fn leader_epoch(&self) -> Option<i32> {
+        Some(i32::from_be_bytes(self.field(LEADER_EPOCH))).filter(|epoch| *epoch >= 0)
     }
 
     pub(crate) fn producer_id(&self) -> i64 {

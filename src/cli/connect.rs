@@ -34,7 +34,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     for (connector, settings) in read(&args, context)? {
         let name = connector.name.clone();
         let opening = async { connector.open(&Cluster::connect(settings).await?, &context.job).await };
-        let task = context.unless_stopped(opening).await.at(&name)?;
+        let task = context.job.unless_stopped(opening).await.at(&name)?;
         tasks.push((name, task));
     }
     let reports = join_all(tasks.into_iter().map(|(name, task)| async move {

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ktape::Result;
 use ktape::flow::Job;
 use ktape::kafka::Cluster;
-use ktape::{Error, ErrorKind, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::connection::{ConnectionArgs, Role};
@@ -46,13 +46,7 @@ impl Context {
     }
 
     pub async fn cluster(&self, role: Role) -> Result<Cluster> {
-        self.unless_stopped(Cluster::connect(self.connection.settings(role)?)).await
-    }
-
-    /// Runs a step that leaves nothing to tidy up if Ctrl-C cuts it off.
-    pub async fn unless_stopped<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
-        let interrupted = || Err(Error::new(ErrorKind::Interrupted, "interrupted"));
-        self.job.stop.run_until_cancelled(step).await.unwrap_or_else(interrupted)
+        self.job.unless_stopped(Cluster::connect(self.connection.settings(role)?)).await
     }
 
     /// Runs the job's work under a progress bar.

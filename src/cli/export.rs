@@ -46,7 +46,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     if to_stdout && (context.json || args.format == Format::Kcr) {
         return Err(Error::usage("--output - goes with --format avro, and without --json"));
     }
-    let cassette = context.unless_stopped(args.tape.tape()?.open(&window)).await?;
+    let cassette = context.job.unless_stopped(args.tape.tape()?.open(&window)).await?;
     let exporting = async {
         match args.format {
             Format::Kcr => to_kcr(&cassette, window.max_records, &Store::at(&args.output)?, job).await,

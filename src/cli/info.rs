@@ -22,8 +22,8 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
 }
 
 pub async fn describe(tape: &Tape, context: &Context) -> Result<Status> {
-    let cassette = context.unless_stopped(tape.open(&Window::default())).await?;
-    let sounds = context.unless_stopped(Sounds::of(&cassette)).await?;
+    let cassette = context.job.unless_stopped(tape.open(&Window::default())).await?;
+    let sounds = context.job.unless_stopped(Sounds::of(&cassette)).await?;
     if context.json {
         let mut object = as_json(&cassette);
         object["sound"] = sounds.as_json();

@@ -28,7 +28,7 @@ pub struct Args {
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let options = PruneOptions { before: args.before, partitions: args.partition, dry_run: args.dry_run };
-    let topics = context.unless_stopped(prune(&args.tape.tape()?, &options)).await?;
+    let topics = context.job.unless_stopped(prune(&args.tape.tape()?, &options)).await?;
     let mut total = Dropped::default();
     for Pruned { topic, dropped, kept_whole } in &topics {
         total += *dropped;

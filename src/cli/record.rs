@@ -74,7 +74,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
         ..RecordOptions::new(TopicFilter { names: args.topic, include: args.include, exclude: args.exclude })
     };
     let cluster = context.cluster(Role::Consumer).await?;
-    let recording = context.unless_stopped(Recording::start(&cluster, &store, options)).await?;
+    let recording = context.job.unless_stopped(Recording::start(&cluster, &store, options)).await?;
     let store = recording.store().clone();
     if !context.json {
         // The recording matters more than whether anyone reads its name.

@@ -55,9 +55,9 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
         replication_factor: args.replication_factor,
         resume: args.resume,
     };
-    let cassette = context.unless_stopped(args.tape.tape()?.open(&window)).await?;
+    let cassette = context.job.unless_stopped(args.tape.tape()?.open(&window)).await?;
     let cluster = context.cluster(Role::Producer).await?;
-    let restoration = context.unless_stopped(Restoration::prepare(&cluster, cassette, &options)).await?;
+    let restoration = context.job.unless_stopped(Restoration::prepare(&cluster, cassette, &options)).await?;
     if args.dry_run {
         restoration.notes.iter().for_each(|note| report::say(format_args!("note: {note}")));
         let printed = if context.json { report::result(as_json(&restoration, true)) } else { print_plan(&restoration) };

@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
-    let cassette = context.unless_stopped(args.tape.tape()?.open(&Window::default())).await?;
+    let cassette = context.job.unless_stopped(args.tape.tape()?.open(&Window::default())).await?;
     let cluster = if args.against_cluster { Some(context.cluster(Role::Consumer).await?) } else { None };
     let map = TopicMap(args.topic_map);
     let copy = cluster.as_ref().map(|cluster| (cluster, &map));

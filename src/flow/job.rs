@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Counters;
 use crate::batch::{Loss, TopicPartition};
+use crate::{Error, ErrorKind, Result};
 
 /// The handle by which work is watched and stopped. Clones share both.
 #[derive(Clone, Debug, Default)]
@@ -45,6 +46,12 @@ pub struct Outcome {
 }
 
 impl Job {
+    /// Runs a step that leaves nothing to tidy up if a stop cuts it off.
+    pub async fn unless_stopped<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let interrupted = || Err(Error::new(ErrorKind::Interrupted, "interrupted"));
+        self.stop.run_until_cancelled(step).await.unwrap_or_else(interrupted)
+    }
+
     /// The outcome so far, for work that would have an end of its own (`bounded`) or not.
     pub(crate) fn outcome(&self, bounded: bool) -> Outcome {
         Outcome {

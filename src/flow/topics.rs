@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use regex::Regex;
 
+use crate::kafka::{Cluster, Topic};
 use crate::{Error, Result, check_topic_name};
 
 /// A regular expression that must match a whole topic name.
@@ -42,6 +43,18 @@ impl TopicFilter {
         (self.names.is_empty() || self.names.iter().any(|own| own == name))
             && self.include.as_ref().is_none_or(matches)
             && !self.exclude.as_ref().is_some_and(matches)
+    }
+
+    /// The chosen topics that a cluster has now. One of Kafka's own is found only by its name.
+    pub(crate) async fn find(&self, cluster: &Cluster) -> Result<Vec<Topic>> {
+        let mut topics = if self.names.is_empty() {
+            cluster.all_topics().await?.into_iter().filter(|topic| !topic.internal).collect()
+        } else {
+            cluster.find_topics(&self.names.iter().map(|name| name.as_str().into()).collect::<Vec<_>>()).await?
+        };
+        topics.retain(|topic| self.accepts(&topic.name));
+        topics.dedup_by(|a, b| a.name == b.name);
+        Ok(topics)
     }
 }
 

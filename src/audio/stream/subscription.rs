@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use crate::Result;
 use crate::batch::{Chunk, TopicPartition};
 use crate::flow::{Position, Source, TopicFilter, Window, assignments};
-use crate::kafka::Cluster;
+use crate::kafka::{Cluster, Topic};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 
@@ -53,17 +53,8 @@ impl Subscription {
 
     /// The partitions that have not been seen before.
     async fn look(&mut self) -> Result<Vec<TopicPartition>> {
-        let topics = match &self.filter.names[..] {
-            [] => self.cluster.all_topics().await?,
-            names => {
-                self.cluster.find_topics(&names.iter().map(|name| name.as_str().into()).collect::<Vec<_>>()).await?
-            }
-        };
+        let topics = self.filter.find(&self.cluster).await?;
         self.next_look = Instant::now() + LOOK_EVERY;
-        let topics = topics.iter().filter(|topic| !topic.internal && self.filter.accepts(&topic.name));
-        Ok(topics
-            .flat_map(|topic| topic.partitions())
-            .filter(|partition| self.known.insert(partition.clone()))
-            .collect())
+        Ok(topics.iter().flat_map(Topic::partitions).filter(|partition| self.known.insert(partition.clone())).collect())
     }
 }

@@ -81,7 +81,7 @@ impl Lane {
                 copied = 0;
             }
             self.next_offset = batch.offsets().end;
-            self.leader_epoch = Some(batch.leader_epoch()).filter(|epoch| *epoch >= 0);
+            self.leader_epoch = batch.leader_epoch();
             self.held_bytes += batch.size();
             self.unsealed_bytes += batch.size();
             self.held.push(batch);

@@ -17,7 +17,7 @@ use super::runs::Run;
 use super::seal::Seal;
 use super::segment::Place;
 use super::{Cassette, Origin, Reel, Store, TopicDescription, Track, documents};
-use crate::batch::{Chunk, TopicPartition};
+use crate::batch::{Batch, Chunk, TopicPartition};
 use crate::topic::check_partition_count;
 use crate::{Error, Result};
 
@@ -101,7 +101,7 @@ impl Writer {
         reel.seek(track.sealed.until);
         while let Some(read) = reel.advance(0).await? {
             let chunk = read.await?;
-            leader_epoch = chunk.batches.last().map(|batch| batch.leader_epoch()).filter(|epoch| *epoch >= 0);
+            leader_epoch = chunk.batches.last().and_then(Batch::leader_epoch);
             self.append(Chunk { leader_epoch, ..chunk }).await?;
         }
         Ok(leader_epoch)

@@ -58,7 +58,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
 }
 
 async fn list_devices(context: &Context) -> Result<()> {
-    let devices = context.unless_stopped(devices()).await?;
+    let devices = context.job.unless_stopped(devices()).await?;
     if context.json {
         return report::result(json!({"devices": devices}));
     }

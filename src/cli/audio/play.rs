@@ -45,7 +45,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     selection.window.from = selection.window.from.or(live.then_some(Position::End));
     let playout = if live { Playout::Live(delay) } else { Playout::Exact };
     let options = PlaybackOptions { device, playout, follow: follow || live, duration };
-    let playback = context.unless_stopped(Playback::open(&selection, options, &context.job)).await?;
+    let playback = context.job.unless_stopped(Playback::open(&selection, options, &context.job)).await?;
     let meter = summary::announce("playing", "through", playback.device(), playback.meter());
     let report = playback.run().await?;
     drop(meter);

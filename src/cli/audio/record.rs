@@ -39,7 +39,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let Args { stream, device, duration, chunk, create } = args;
     let options = CaptureOptions { device, format: stream.format()?.or_default()?, chunk, duration };
     let destination = stream.destination(&create, context).await?;
-    let capture = context.unless_stopped(Capture::open(&destination, stream.key(), options, &context.job)).await?;
+    let capture = context.job.unless_stopped(Capture::open(&destination, stream.key(), options, &context.job)).await?;
     let meter = summary::announce("recording", "from", capture.device(), capture.meter());
     let report = capture.run().await?;
     drop(meter);

@@ -106,7 +106,7 @@ async fn count(args: Args, context: &Context) -> Result<Status> {
         take_over: args.take_over,
     };
     let cluster = context.cluster(Role::Both).await?;
-    let count = context.unless_stopped(Count::prepare(&cluster, &options)).await?;
+    let count = context.job.unless_stopped(Count::prepare(&cluster, &options)).await?;
     let CountOptions { application, input, output, .. } = &options;
     report::say(format_args!("counting the words of {input} into {output}, as {application}"));
     let Counted { outcome, words, null_values, passed_over } =

@@ -21,7 +21,7 @@ pub struct Args {
 
 pub async fn run(args: Args, application: &Application, context: &Context) -> Result<Status> {
     let cluster = context.cluster(Role::Both).await?;
-    let reset = context.unless_stopped(Reset::prepare(&cluster, application)).await?;
+    let reset = context.job.unless_stopped(Reset::prepare(&cluster, application)).await?;
     if reset.is_empty() {
         report::say(format_args!("{application} has nothing to delete"));
     } else {
@@ -31,9 +31,9 @@ pub async fn run(args: Args, application: &Application, context: &Context) -> Re
         report::say(format_args!("  the consumer group {application}, with its {offsets}"));
         report::say("The input and the output stay, and the next run writes its counts from 1 again.");
         if !args.yes {
-            context.unless_stopped(confirm()).await?;
+            context.job.unless_stopped(confirm()).await?;
         }
-        context.unless_stopped(reset.run()).await?;
+        context.job.unless_stopped(reset.run()).await?;
         report::say(format_args!("reset {application}"));
     }
     if context.json {

@@ -42,7 +42,7 @@ pub(super) async fn run(
         (ranking, report::remarks(&outcome))
     } else {
         let cluster = context.cluster(Role::Consumer).await?;
-        (context.unless_stopped(Ranking::of_application(&cluster, application, args.length)).await?, Status::Done)
+        (context.job.unless_stopped(Ranking::of_application(&cluster, application, args.length)).await?, Status::Done)
     };
     if context.json {
         report::result(json!({"top": as_json(&ranking), "words": ranking.total, "vocabulary": ranking.vocabulary}))?;

@@ -51,9 +51,9 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let embedded = EmbeddedCluster::start(&[(SOURCE, PARTITIONS), (COPY, PARTITIONS), (audio::demo::TOPIC, 1)])?;
     let folder = tempfile::tempdir()?;
     let mut stage = Stage { context, cluster: embedded.connect().await?, folder: folder.path(), facts: json!({}) };
-    context.unless_stopped(stage.replay(lines)).await?;
-    context.unless_stopped(stage.count()).await?;
-    context.unless_stopped(stage.sound()).await?;
+    context.job.unless_stopped(stage.replay(lines)).await?;
+    context.job.unless_stopped(stage.count()).await?;
+    context.job.unless_stopped(stage.sound()).await?;
     stage.tell(ON_A_REAL_CLUSTER)?;
     if context.json {
         report::result(stage.facts)?;

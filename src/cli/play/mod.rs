@@ -123,10 +123,10 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     if args.info {
         return info::describe(&tape, context).await;
     }
-    let cassette = context.unless_stopped(tape.open(&options.window)).await?;
+    let cassette = context.job.unless_stopped(tape.open(&options.window)).await?;
     let cluster = context.cluster(Role::Producer).await?;
     let pace = options.pace;
-    let playback = context.unless_stopped(Playback::prepare(&cluster, cassette, options)).await?;
+    let playback = context.job.unless_stopped(Playback::prepare(&cluster, cassette, options)).await?;
     if args.dry_run {
         return print_plan(&playback, context).await;
     }
@@ -149,7 +149,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
 }
 
 async fn print_plan(playback: &Playback, context: &Context) -> Result<Status> {
-    let (records, length) = (playback.records_per_run(), context.unless_stopped(playback.run_length()).await?);
+    let (records, length) = (playback.records_per_run(), context.job.unless_stopped(playback.run_length()).await?);
     playback.notes().iter().for_each(|note| report::say(format_args!("note: {note}")));
     let routes = playback.routes().map(|(topic, target)| (&topic.description.name, topic.tally().records, target));
     if context.json {

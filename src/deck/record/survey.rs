@@ -32,7 +32,7 @@ impl Survey {
     pub async fn take(cluster: Cluster, filter: TopicFilter, known: Known, full: bool) -> Result<Self> {
         // Groups first: if a topic still has its id afterwards, their offsets were offsets in that topic.
         let groups = if full { Some((now_ms(), positions(&cluster, &filter).await)) } else { None };
-        let mut topics = matching(&cluster, &filter).await?;
+        let mut topics = filter.find(&cluster).await?;
         let ids: HashMap<_, _> = topics.iter().map(|topic| (&topic.name, topic.id)).collect();
         let gone = known.iter().filter(|(name, (id, _))| ids.get(name) != Some(id));
         let gone = gone.map(|(name, _)| Arc::clone(name)).collect();
@@ -53,7 +53,7 @@ impl Survey {
 
 /// The topics to begin with, of which there must be some.
 pub(super) async fn choose(cluster: &Cluster, filter: &TopicFilter) -> Result<Vec<Topic>> {
-    let topics = matching(cluster, filter).await?;
+    let topics = filter.find(cluster).await?;
     let is_missing = |name: &&String| filter.accepts(name) && !topics.iter().any(|topic| *topic.name == ***name);
     if let Some(name) = filter.names.iter().find(is_missing) {
         return Err(Error::failed(format_args!("there is no topic {name}")));
@@ -61,17 +61,6 @@ pub(super) async fn choose(cluster: &Cluster, filter: &TopicFilter) -> Result<Ve
     if topics.is_empty() {
         return Err(Error::failed("no topic matches").hint("a pattern must match a whole name, as in 'orders.*'"));
     }
-    Ok(topics)
-}
-
-async fn matching(cluster: &Cluster, filter: &TopicFilter) -> Result<Vec<Topic>> {
-    let mut topics = if filter.names.is_empty() {
-        cluster.all_topics().await?.into_iter().filter(|topic| !topic.internal).collect()
-    } else {
-        cluster.find_topics(&filter.names.iter().map(|name| name.as_str().into()).collect::<Vec<_>>()).await?
-    };
-    topics.retain(|topic| filter.accepts(&topic.name));
-    topics.dedup_by(|a, b| a.name == b.name);
     Ok(topics)
 }
 

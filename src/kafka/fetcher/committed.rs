@@ -27,7 +27,7 @@ pub(super) fn read_committed(mut log: Bytes, mut aborted: Vec<Aborted>, chunk: &
                 first_gap.get_or_insert(chunk.next_offset);
             }
             chunk.next_offset = end;
-            chunk.leader_epoch = Some(batch.leader_epoch()).filter(|epoch| *epoch >= 0);
+            chunk.leader_epoch = batch.leader_epoch();
         }
         if batch.is_control() {
             aborting.remove(&batch.producer_id());

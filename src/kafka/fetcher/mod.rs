@@ -12,7 +12,7 @@ use uuid::Uuid;
 use self::exchange::{Answer, Answers, Ask};
 use super::Cluster;
 use super::router::Router;
-use crate::batch::{Chunk, Loss, LossCause, TopicPartition, now_ms, trim};
+use crate::batch::{Batch, Chunk, Loss, LossCause, TopicPartition, now_ms, trim};
 use crate::retry::Retry;
 use crate::{At, Error, Result};
 
@@ -268,7 +268,7 @@ fn cut(chunk: &mut Chunk, offsets: std::ops::Range<i64>) -> Result<()> {
     if chunk.next_offset > offsets.end {
         chunk.next_offset = offsets.end;
         // The epoch must be that of the offset before the next, or a broker would see a truncation that is not there.
-        chunk.leader_epoch = chunk.batches.last().map(|batch| batch.leader_epoch()).filter(|epoch| *epoch >= 0);
+        chunk.leader_epoch = chunk.batches.last().and_then(Batch::leader_epoch);
         if let Some(loss) = chunk.loss.as_mut().filter(|loss| loss.cause == LossCause::Deleted) {
             loss.until = offsets.end;
         }
