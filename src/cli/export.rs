@@ -46,10 +46,14 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     if to_stdout && (context.json || args.format == Format::Kcr) {
         return Err(Error::usage("--output - goes with --format avro, and without --json"));
     }
+    let output = Store::at(&args.output)?;
+    if output.is_bucket() {
+        return Err(Error::usage("--output takes a local path").hint("export to a disk, and copy from there"));
+    }
     let cassette = context.job.unless_stopped(args.tape.tape()?.open(&window)).await?;
     let exporting = async {
         match args.format {
-            Format::Kcr => to_kcr(&cassette, window.max_records, &Store::at(&args.output)?, job).await,
+            Format::Kcr => to_kcr(&cassette, window.max_records, &output, job).await,
             Format::Avro if to_stdout => to_avro(&cassette, window.max_records, &mut io::stdout(), job).await,
             Format::Avro => to_avro_file(&cassette, window.max_records, &args.output, job).await,
         }

@@ -166,6 +166,14 @@ fn nothing_is_overwritten_and_a_failure_leaves_no_avro_file() {
 }
 
 #[test]
+fn an_export_to_a_bucket_is_refused_as_it_would_be_held_in_memory() {
+    for format in ["kcr", "avro"] {
+        let export = format!("export {} --format {format} --output {}", sample("orders"), s3().url("out"));
+        ktape(export).with_s3(&s3().endpoint).fails(2, &["local path"]);
+    }
+}
+
+#[test]
 fn kcr_takes_one_topic() {
     let folder = Folder::new();
     let (tape, output) = (folder.path("tape"), folder.path("for-kcr"));

@@ -71,8 +71,8 @@ impl Store {
         }
     }
 
-    /// Whether an [`Upload`] stays in memory until it is finished.
-    pub(crate) fn buffers_uploads(&self) -> bool {
+    /// Whether it is in object storage, where a file that is being written stays in memory until it is finished.
+    pub fn is_bucket(&self) -> bool {
         matches!(self.0, Medium::Bucket(_))
     }
 

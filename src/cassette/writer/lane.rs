@@ -67,7 +67,7 @@ impl Lane {
 
     /// At most so much stays in memory until the next seal, for want of a file to append to.
     pub fn buffered_bytes(&self) -> usize {
-        if self.place.store.buffers_uploads() { self.unsealed_bytes } else { 0 }
+        if self.place.store.is_bucket() { self.unsealed_bytes } else { 0 }
     }
 
     /// Less than `hold_bytes` may be held back for the next call.

@@ -138,7 +138,7 @@ impl Writer {
 
     /// Starts writing all that is held back. Once it is on a disk, it survives a crash of the process.
     pub async fn flush(&mut self) -> Result<()> {
-        if !self.store.buffers_uploads() {
+        if !self.store.is_bucket() {
             for lane in self.lanes.values_mut() {
                 lane.write_held(&self.pipeline).await?;
             }
