@@ -181,9 +181,10 @@ fn leaders_move_and_a_broker_dies_under_a_player_and_a_recorder() {
     recorder.wait_for_stderr("listening");
     let line = format!("play {looped} -t {topic} --number-of-runs 0 --timestamps original --playback-rate 0.3 --json");
     let mut player = cluster.ktape(line).spawn();
+    // Not by the topic's end offsets: Java's admin client of 3.9 keeps asking a dead leader for those.
     let mut wait_for_more = || {
-        let before = cluster.written(&topic);
-        player.wait_until("more records", |_| cluster.written(&topic) > before + 100);
+        let before = tape.records("").len();
+        player.wait_until("more records", |_| tape.records("").len() > before + 100);
     };
     wait_for_more();
     for broker in [2, 3] {
