@@ -64,10 +64,15 @@ def run_case(bench: Bench, case: str, programs: list[Program]) -> dict[str, Runs
     bench.judge.fill(workload)
     runs: dict[str, Runs] = defaultdict(Runs)
     with route_of(bench, case) as route:
+        # Not measured: the broker's code is cold at first, and the S3 server stalls once while it makes its volumes.
+        for program in programs:
+            tape = Tape(route, bench.scratch / f"{program.name}-warm-up")
+            run_once(bench, program, workload, tape, Runs(), compare=False)
+            tape.remove()
         for number in range(bench.runs):
             for program in programs:
                 tape = Tape(route, bench.scratch / f"{program.name}-{number:03}")
-                run_once(bench, program, workload, tape, runs[program.name])
+                run_once(bench, program, workload, tape, runs[program.name], compare=number == bench.runs - 1)
                 tape.remove()
                 times = [f"{job} {costs[-1].wall_s:.2f} s" for job, costs in runs[program.name].costs.items() if costs]
                 say(f"{case}, {program.name}: {', '.join(times)}")
@@ -89,8 +94,8 @@ def route_of(bench: Bench, case: str) -> Iterator[Route]:
             yield Route(bench.bootstrap)
 
 
-def run_once(bench: Bench, program: Program, workload: Workload, tape: Tape, runs: Runs) -> None:
-    """Every run's records are counted, and the last run's are compared with the source in full."""
+def run_once(bench: Bench, program: Program, workload: Workload, tape: Tape, runs: Runs, compare: bool) -> None:
+    """The records are always counted, and with `compare` checked against the source in full."""
     runs.costs["record"].append(measure(program.record(workload.topic, tape), tape.route.s3))
     runs.sizes_mb.append(tape.size_mb())
     if isinstance(program, Kcat):
@@ -99,7 +104,7 @@ def run_once(bench: Bench, program: Program, workload: Workload, tape: Tape, run
     with bench.judge.topic(workload.partitions) as target:
         runs.costs["restore"].append(measure(program.restore(workload.topic, tape, target), tape.route.s3))
         check(bench.judge.written(target) == workload.records, f"{program.name} did not restore every record")
-        if len(runs.sizes_mb) == bench.runs:
+        if compare:
             bench.judge.check_copy(workload, target)
 
 
