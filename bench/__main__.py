@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import pkgutil
+import signal
 import sys
 import time
 import traceback
@@ -42,6 +43,8 @@ def parse_arguments(modules: dict[str, ModuleType]) -> argparse.Namespace:
 
 
 def main() -> int:
+    # A job in the background inherits "ignore Ctrl-C", and Kafka Streams would inherit it from us and never stop.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     modules = benchmarks()
     arguments = parse_arguments(modules)
     options = Options(arguments.runs, arguments.scale, not arguments.no_peers, arguments.keep, arguments.output)

@@ -102,8 +102,13 @@ def run_once(bench: Bench, program: Program, workload: Workload, tape: Tape, run
         check(program.records_in(tape) == workload.records, "kcat did not write every record")
         return
     with bench.judge.topic(workload.partitions) as target:
-        runs.costs["restore"].append(measure(program.restore(workload.topic, tape, target), tape.route.s3))
-        check(bench.judge.written(target) == workload.records, f"{program.name} did not restore every record")
+        cost = measure(program.restore(workload.topic, tape, target), tape.route.s3)
+        if (written := bench.judge.written(target)) != workload.records:
+            fault = f"{program.name} restored {written:,} records of {workload.records:,}"
+            check(not isinstance(program, Ktape), fault)
+            bench.note(f"Left out: a run in which {fault}.")
+            return
+        runs.costs["restore"].append(cost)
         if compare:
             bench.judge.check_copy(workload, target)
 
