@@ -64,18 +64,15 @@ def run_case(bench: Bench, case: str, programs: list[Program]) -> dict[str, Runs
     bench.judge.fill(workload)
     runs: dict[str, Runs] = defaultdict(Runs)
     with route_of(bench, case) as route:
-        # Not measured: the broker's code is cold at first, and the S3 server stalls once while it makes its volumes.
-        for program in programs:
-            tape = Tape(route, bench.scratch / f"{program.name}-warm-up")
-            run_once(bench, program, workload, tape, Runs(), compare=False)
-            tape.remove()
-        for number in range(bench.runs):
+        for number in range(bench.runs + 1):
             for program in programs:
                 tape = Tape(route, bench.scratch / f"{program.name}-{number:03}")
-                run_once(bench, program, workload, tape, runs[program.name], compare=number == bench.runs - 1)
+                run_once(bench, program, workload, tape, runs[program.name], compare=number == bench.runs)
                 tape.remove()
                 times = [f"{job} {costs[-1].wall_s:.2f} s" for job, costs in runs[program.name].costs.items() if costs]
                 say(f"{case}, {program.name}: {', '.join(times)}")
+            if number == 0:  # the broker's code is cold at first, and the S3 server stalls once after it starts
+                runs.clear()
     return runs
 
 

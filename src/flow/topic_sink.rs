@@ -108,10 +108,8 @@ impl TopicSink {
         if !self.open_batch(route).builder.has_room(&record, room) {
             self.close_batches(&[route]).await?;
             if !self.open_batch(route).builder.has_room(&record, room) {
-                return self
-                    .producer
-                    .send(vec![self.addressed(route, demands.batch_alone(&record, codec)?, due)])
-                    .await;
+                let alone = self.addressed(route, demands.batch_alone(&record, codec)?, due);
+                return self.producer.send(vec![alone]).await;
             }
         }
         let open = self.open_batch(route);
