@@ -5,14 +5,18 @@
 
 pub mod audio;
 pub mod batch;
+mod budget;
 pub mod cassette;
 pub mod count;
-pub mod deck;
 mod error;
-pub mod flow;
+pub mod formats;
+pub mod jobs;
 pub mod kafka;
+mod parameter;
+pub mod pipeline;
 mod retry;
 mod topic;
 
-pub use error::{At, Error, ErrorKind, Result};
+pub use error::{At, Error, ErrorKind, Hint, Result};
+pub use parameter::Parameter;
 pub use topic::{MAX_PARTITIONS, TopicConfig, check_topic_name};

@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use kafka_protocol::ResponseError;
-
 use crate::{Error, ErrorKind, Result};
 
 const FIRST_WAIT: Duration = Duration::from_millis(5);
@@ -18,13 +16,13 @@ pub(crate) struct Retry {
 
 impl Retry {
     /// How long to wait before trying again, or the error to give up with.
-    pub fn after(&mut self, error: Error, now: Instant, patience: Duration) -> Result<Duration> {
-        if !may_pass(&error) {
+    pub fn after(&mut self, error: Error, now: Instant, timeout: Duration) -> Result<Duration> {
+        if !is_retriable(&error) {
             return Err(error);
         }
         self.since.get_or_insert(now);
-        if self.failing_for(now) >= patience {
-            return Err(error.hint(format_args!("gave up after {patience:.0?}")));
+        if self.failing_for(now) >= timeout {
+            return Err(error.hint(format_args!("gave up after {timeout:.0?}")));
         }
         let wait = FIRST_WAIT.saturating_mul(2_u32.saturating_pow(self.attempts)).min(LONGEST_WAIT);
         self.attempts = self.attempts.saturating_add(1);
@@ -37,37 +35,30 @@ impl Retry {
 }
 
 /// Whether the same request might succeed later.
-pub(crate) fn may_pass(error: &Error) -> bool {
-    match error.kind() {
-        ErrorKind::Network => true,
-        ErrorKind::Broker(code) => match ResponseError::try_from_code(code) {
-            // We check every batch before it goes, so the broker would find the same fault again.
-            None | Some(ResponseError::CorruptMessage) => false,
-            Some(ResponseError::ConcurrentTransactions | ResponseError::BrokerNotAvailable) => true,
-            Some(error) => error.is_retriable(),
-        },
-        _ => false,
-    }
+pub(crate) fn is_retriable(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Network | ErrorKind::NotYet)
 }
 
 #[cfg(test)]
 mod tests {
+    use kafka_protocol::ResponseError;
+
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_secs(10);
+    const TIMEOUT: Duration = Duration::from_secs(10);
 
     #[test]
-    fn waits_grow_to_a_ceiling_until_patience_runs_out() {
+    fn waits_grow_to_a_ceiling_until_timeout_runs_out() {
         let (mut retry, start, mut waits) = (Retry::default(), Instant::now(), Vec::new());
         let last = loop {
-            match retry.after(ResponseError::NotLeaderOrFollower.into(), start + waits.iter().sum(), PATIENCE) {
+            match retry.after(ResponseError::NotLeaderOrFollower.into(), start + waits.iter().sum(), TIMEOUT) {
                 Ok(wait) => waits.push(wait),
                 Err(error) => break error,
             }
         };
         assert!(waits.is_sorted());
         assert_eq!((waits[0], waits[waits.len() - 1]), (FIRST_WAIT, LONGEST_WAIT));
-        assert!((PATIENCE..PATIENCE + LONGEST_WAIT).contains(&waits.iter().sum()));
+        assert!((TIMEOUT..TIMEOUT + LONGEST_WAIT).contains(&waits.iter().sum()));
         assert!(last.to_string().ends_with("gave up after 10s"));
     }
 
@@ -75,7 +66,7 @@ mod tests {
     fn lasting_failures_are_not_retried() {
         for error in [ResponseError::UnknownServerError, ResponseError::MessageTooLarge, ResponseError::CorruptMessage]
         {
-            assert!(Retry::default().after(error.into(), Instant::now(), PATIENCE).is_err());
+            assert!(Retry::default().after(error.into(), Instant::now(), TIMEOUT).is_err());
         }
     }
 }

@@ -7,7 +7,7 @@ use super::stream::{Address, Sender};
 use super::{Format, Meter, Report};
 use crate::Result;
 use crate::batch::now_ms;
-use crate::flow::{Destination, Job};
+use crate::pipeline::{Destination, Job};
 
 /// What to capture.
 #[derive(Clone, Debug)]

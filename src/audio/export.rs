@@ -3,7 +3,7 @@
 use super::file::Writer;
 use super::stream::Listener;
 use super::{Output, Report, Selection};
-use crate::flow::Job;
+use crate::pipeline::Job;
 use crate::{At, Error, Result};
 
 /// Writes all of the selected sound. If it fails or is stopped, no file is left.

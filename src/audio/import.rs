@@ -9,7 +9,7 @@ use super::convert::Converter;
 use super::stream::{Address, Sender};
 use super::{Format, Input, PartialFormat, Report, file};
 use crate::batch::now_ms;
-use crate::flow::{Destination, Job};
+use crate::pipeline::{Destination, Job};
 use crate::{At, Error, Result};
 
 /// Small, so that even a steep rise in the rate makes no large piece.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::stream::{FORMAT_HEADER, Label};
 use super::{Format, StreamId};
 use crate::batch::{Chunk, Record};
-use crate::cassette::{Cassette, Reel, Track};
+use crate::cassette::{Cassette, PartitionReader, RecordedPartition};
 use crate::{At, Result};
 
 /// A longer track is sampled: one block for each column of the waveform.
@@ -31,20 +31,20 @@ pub struct Overview {
 /// The first few streams, with waveforms of up to `columns`. A track that does not start with sound is not read.
 pub async fn overviews(cassette: &Cassette, columns: usize) -> Result<Vec<Overview>> {
     let mut all = Vec::new();
-    let has_sound = |track: &&Arc<Track>| track.header_names.iter().any(|name| name == FORMAT_HEADER);
-    for track in cassette.tracks().filter(has_sound).take(MAX_STREAMS) {
+    let has_sound = |track: &&Arc<RecordedPartition>| track.header_names.iter().any(|name| name == FORMAT_HEADER);
+    for track in cassette.partitions().filter(has_sound).take(MAX_STREAMS) {
         all.extend(of_track(track, columns).await?);
     }
     all.truncate(MAX_STREAMS);
     Ok(all)
 }
 
-async fn of_track(track: &Arc<Track>, columns: usize) -> Result<Vec<Overview>> {
-    let (tally, mut reel) = (track.tally(), Reel::new(Arc::clone(track)));
-    let sampled = tally.bytes > WHOLE_TRACK_BYTES;
+async fn of_track(track: &Arc<RecordedPartition>, columns: usize) -> Result<Vec<Overview>> {
+    let (stats, mut reader) = (track.stats(), PartitionReader::new(Arc::clone(track)));
+    let sampled = stats.bytes > WHOLE_TRACK_BYTES;
     let stride = if sampled { (track.offsets.end - track.offsets.start) / columns.max(1) as i64 } else { 0 };
     let (mut found, mut read_records, mut offset) = (Vec::new(), 0, track.offsets.start);
-    while let Some(read) = reel.advance(0).await? {
+    while let Some(read) = reader.advance(0).await? {
         let chunk = read.await?;
         note(&chunk, &mut found).at(&chunk.partition)?;
         if found.is_empty() {
@@ -52,11 +52,11 @@ async fn of_track(track: &Arc<Track>, columns: usize) -> Result<Vec<Overview>> {
         }
         read_records += chunk.record_count();
         offset = chunk.next_offset.max(offset.saturating_add(stride));
-        reel.seek(offset);
+        reader.seek(offset);
     }
     for overview in &mut found {
         if sampled {
-            overview.length = overview.length.mul_f64(tally.records as f64 / read_records as f64);
+            overview.length = overview.length.mul_f64(stats.records as f64 / read_records as f64);
         }
         (overview.sampled, overview.waveform) = (sampled, loudest_of_each(&overview.waveform, columns));
     }

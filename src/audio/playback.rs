@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::device::Speakers;
 use super::stream::Listener;
 use super::{Format, Meter, Playout, Repairs, Report, Selection};
-use crate::flow::Job;
+use crate::pipeline::Job;
 use crate::{Error, Result};
 
 /// How to play.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Format, Repairs};
-use crate::flow::Outcome;
+use crate::pipeline::Outcome;
 
 /// The result of a capture, playback, import or export.
 #[derive(Clone, Debug)]

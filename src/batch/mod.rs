@@ -19,7 +19,7 @@ pub use frame::{Batch, HEADER_BYTES};
 pub(crate) use frame::{Stamp, crc32c, crc32c_of};
 pub use partition::{TopicPartition, partition_for_key};
 pub use record::{Headers, OwnedRecord, Record, Records, Unpacked};
-pub(crate) use reshape::{Demands, first_records, fit, merge_front, room_for, trim};
+pub(crate) use reshape::{Requirements, first_records, fit, merge_front, room_for, trim};
 
 /// The most that one batch may hold, packed or unpacked.
 pub const MAX_BATCH_BYTES: usize = 256 << 20;

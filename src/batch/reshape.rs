@@ -12,7 +12,7 @@ const MERGED_BYTES: usize = 512 << 10;
 
 /// What a target asks of the batches that it takes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Demands {
+pub(crate) struct Requirements {
     pub max_batch_bytes: usize,
     /// The topic is compacted.
     pub keys: bool,
@@ -21,7 +21,7 @@ pub(crate) struct Demands {
     pub codec: Option<Codec>,
 }
 
-impl Demands {
+impl Requirements {
     /// Refuses a record that no batch could make acceptable.
     pub fn check(&self, record: &Record<'_>) -> Result<()> {
         if self.keys && record.key.is_none() {
@@ -82,15 +82,15 @@ pub(crate) fn first_records(batches: Vec<Batch>, mut count: u64) -> Result<Vec<B
 }
 
 /// Appends batches that a broker will take for `batch`. On a refusal, `out` still gets the records before it.
-pub(crate) fn fit(batch: Batch, demands: &Demands, out: &mut Vec<Batch>) -> Result<()> {
-    let codec = demands.codec.unwrap_or(batch.codec());
+pub(crate) fn fit(batch: Batch, requirements: &Requirements, out: &mut Vec<Batch>) -> Result<()> {
+    let codec = requirements.codec.unwrap_or(batch.codec());
     let has_gaps = i64::from(batch.record_count()) != batch.offsets().end - batch.offsets().start;
     let passes = !has_gaps
         && !batch.has_log_append_time()
-        && !demands.one_timestamp
-        && batch.size() <= demands.max_batch_bytes
+        && !requirements.one_timestamp
+        && batch.size() <= requirements.max_batch_bytes
         && batch.codec() == codec;
-    if passes && !demands.keys {
+    if passes && !requirements.keys {
         out.push(batch);
         return Ok(());
     }
@@ -104,17 +104,17 @@ pub(crate) fn fit(batch: Batch, demands: &Demands, out: &mut Vec<Batch>) -> Resu
     let outcome = unpacked.records().try_for_each(|record| {
         let mut record = record?;
         let locate = move |error: Error| error.at(format_args!("offset {}", record.offset));
-        demands.check(&record).map_err(locate)?;
-        if demands.one_timestamp {
+        requirements.check(&record).map_err(locate)?;
+        if requirements.one_timestamp {
             record.timestamp_ms = 0;
         }
-        if !builder.has_room(&record, room_for(demands.max_batch_bytes)) {
+        if !builder.has_room(&record, room_for(requirements.max_batch_bytes)) {
             out.extend(builder.finish(codec)?);
         }
-        if builder.has_room(&record, room_for(demands.max_batch_bytes)) {
+        if builder.has_room(&record, room_for(requirements.max_batch_bytes)) {
             builder.push(&record);
         } else {
-            out.push(demands.batch_alone(&record, codec).map_err(locate)?);
+            out.push(requirements.batch_alone(&record, codec).map_err(locate)?);
         }
         Ok(())
     });
@@ -166,11 +166,12 @@ mod tests {
     use crate::batch::OwnedRecord;
     use crate::batch::testing::{any_codec, any_records, batch_of, numbered, numbered_batch, records_of, seeded};
 
-    const EASY: Demands = Demands { max_batch_bytes: 1 << 20, keys: false, one_timestamp: false, codec: None };
+    const EASY: Requirements =
+        Requirements { max_batch_bytes: 1 << 20, keys: false, one_timestamp: false, codec: None };
 
-    fn fitted(batch: Batch, demands: Demands) -> (Vec<Batch>, Result<()>) {
+    fn fitted(batch: Batch, requirements: Requirements) -> (Vec<Batch>, Result<()>) {
         let mut out = Vec::new();
-        let outcome = fit(batch, &demands, &mut out);
+        let outcome = fit(batch, &requirements, &mut out);
         (out, outcome)
     }
 
@@ -182,7 +183,7 @@ mod tests {
     fn a_whole_batch_passes_without_a_copy() {
         let batch = numbered_batch(5..9, Codec::Zstd);
         let trimmed = trim(batch.clone(), &(5..9)).unwrap().unwrap();
-        let (out, _) = fitted(trimmed, Demands { keys: true, ..EASY });
+        let (out, _) = fitted(trimmed, Requirements { keys: true, ..EASY });
         assert_eq!(out[0].bytes().as_ptr(), batch.bytes().as_ptr());
     }
 
@@ -200,7 +201,7 @@ mod tests {
         for (bad, cause) in [(large, "offset 2: the record is too large"), (keyless, "offset 2: the record has no key")]
         {
             let batch = batch_of(&[numbered(0), numbered(1), bad, numbered(3)], Codec::None);
-            let (out, outcome) = fitted(batch, Demands { max_batch_bytes: 400, keys: true, ..EASY });
+            let (out, outcome) = fitted(batch, Requirements { max_batch_bytes: 400, keys: true, ..EASY });
             assert!(outcome.unwrap_err().to_string().starts_with(cause));
             assert_eq!(records_of(&out), [numbered(0), numbered(1)]);
         }
@@ -211,7 +212,7 @@ mod tests {
 
         #[test]
         fn fitting_closes_gaps_and_keeps_to_the_limit(records in any_records(), codec in any_codec(), limit in 700..3000_usize) {
-            let (out, outcome) = fitted(batch_of(&records, codec), Demands { max_batch_bytes: limit, ..EASY });
+            let (out, outcome) = fitted(batch_of(&records, codec), Requirements { max_batch_bytes: limit, ..EASY });
             outcome.unwrap();
             for batch in &out {
                 prop_assert!(batch.size() <= limit);

@@ -10,7 +10,7 @@ use super::layout::{self, Kind};
 use super::listing::{self, TopicFiles};
 use super::runs::Runs;
 use super::segment::Place;
-use super::{Origin, Store, Tally, TopicDescription, Track, Traffic, chain};
+use super::{Origin, RecordedPartition, Stats, Store, TopicDescription, Traffic, chain};
 use crate::batch::TopicPartition;
 use crate::topic::check_partition_count;
 use crate::{At, Error, Result};
@@ -38,7 +38,7 @@ pub struct RecordedTopic {
     /// The topic as it was.
     pub description: TopicDescription,
     /// Its recorded partitions, in order.
-    pub tracks: Vec<Arc<Track>>,
+    pub partitions: Vec<Arc<RecordedPartition>>,
     /// All its records over time, whatever the window.
     pub traffic: Traffic,
     /// The size of its segment files.
@@ -72,13 +72,13 @@ impl Cassette {
     }
 
     /// Every track of every topic.
-    pub fn tracks(&self) -> impl Iterator<Item = &Arc<Track>> {
-        self.topics.iter().flat_map(|topic| &topic.tracks)
+    pub fn partitions(&self) -> impl Iterator<Item = &Arc<RecordedPartition>> {
+        self.topics.iter().flat_map(|topic| &topic.partitions)
     }
 
     /// What it holds.
-    pub fn tally(&self) -> Tally {
-        self.topics.iter().map(RecordedTopic::tally).sum()
+    pub fn stats(&self) -> Stats {
+        self.topics.iter().map(RecordedTopic::stats).sum()
     }
 
     /// The topic of that name.
@@ -90,8 +90,8 @@ impl Cassette {
 
 impl RecordedTopic {
     /// What it holds.
-    pub fn tally(&self) -> Tally {
-        self.tracks.iter().map(|track| track.tally()).sum()
+    pub fn stats(&self) -> Stats {
+        self.partitions.iter().map(|track| track.stats()).sum()
     }
 }
 
@@ -104,7 +104,7 @@ impl Store {
     }
 
     /// The ends of some tracks of one topic, as they are now. However long a tape is, only its last seal is read.
-    pub(crate) async fn tails(&self, partitions: Vec<TopicPartition>) -> Result<Vec<Arc<Track>>> {
+    pub(crate) async fn tails(&self, partitions: Vec<TopicPartition>) -> Result<Vec<Arc<RecordedPartition>>> {
         let Some(first) = partitions.first() else { return Ok(Vec::new()) };
         let mut files = listing::topic(self, &first.topic).await?.partitions;
         let tails = stream::iter(partitions).map(|partition| {
@@ -144,7 +144,7 @@ async fn load_tracks(
             let partition = TopicPartition::new(description.name.as_str(), index);
             work.push((topics.len(), partition, files.partitions.remove(&index).unwrap_or_default()));
         }
-        topics.push(RecordedTopic { description, tracks: Vec::new(), traffic: Traffic::default(), stored_bytes });
+        topics.push(RecordedTopic { description, partitions: Vec::new(), traffic: Traffic::default(), stored_bytes });
     }
     let joins = stream::iter(work).map(|(topic, partition, files)| {
         let (place, runs) = (Place { store: store.clone(), partition }, Arc::clone(runs));
@@ -154,7 +154,7 @@ async fn load_tracks(
     while let Some((topic, joined)) = joins.try_next().await? {
         let (track, traffic) = joined?;
         topics[topic].traffic.merge(&traffic);
-        topics[topic].tracks.push(Arc::new(track));
+        topics[topic].partitions.push(Arc::new(track));
     }
     Ok(topics)
 }

@@ -6,11 +6,11 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::layout::{Kind, Stem};
 use super::listing::{self, Files};
+use super::partition::Sealed;
 use super::runs::Runs;
 use super::seal::{Contents, Seal};
 use super::segment::{Index, Place, Segment};
-use super::track::Sealed;
-use super::{Track, Traffic, recovery};
+use super::{RecordedPartition, Traffic, recovery};
 use crate::{Error, Result};
 
 const SEALS_AT_ONCE: usize = 8;
@@ -18,16 +18,16 @@ const SEALS_AT_ONCE: usize = 8;
 const LISTINGS: usize = 5;
 
 /// A partition's whole track, which must reach as far as the runs say.
-pub(super) async fn whole(place: Place, files: Files, runs: &Runs) -> Result<(Track, Traffic)> {
+pub(super) async fn whole(place: Place, files: Files, runs: &Runs) -> Result<(RecordedPartition, Traffic)> {
     settled(place, files, Some(runs)).await
 }
 
 /// A partition's last seal and what follows it, which is all that a writer needs to go on.
-pub(super) async fn tail(place: Place, files: Files) -> Result<Track> {
+pub(super) async fn tail(place: Place, files: Files) -> Result<RecordedPartition> {
     Ok(settled(place, files, None).await?.0)
 }
 
-async fn settled(place: Place, mut files: Files, runs: Option<&Runs>) -> Result<(Track, Traffic)> {
+async fn settled(place: Place, mut files: Files, runs: Option<&Runs>) -> Result<(RecordedPartition, Traffic)> {
     for _ in 1..LISTINGS {
         let error = match Chain::join(place.clone(), &files, runs).await {
             Ok(joined) => return Ok(joined),
@@ -45,7 +45,7 @@ async fn settled(place: Place, mut files: Files, runs: Option<&Runs>) -> Result<
 /// Takes the union, by offset, of what every writer left.
 struct Chain<'a> {
     files: &'a Files,
-    track: Track,
+    track: RecordedPartition,
     traffic: Traffic,
     /// How far the segments taken so far reach.
     taken_until: i64,
@@ -53,7 +53,7 @@ struct Chain<'a> {
 
 impl<'a> Chain<'a> {
     /// Without runs to hold it to, only the tail is joined.
-    async fn join(place: Place, files: &'a Files, runs: Option<&Runs>) -> Result<(Track, Traffic)> {
+    async fn join(place: Place, files: &'a Files, runs: Option<&Runs>) -> Result<(RecordedPartition, Traffic)> {
         let of_kind = |wanted| files.keys().filter(move |(_, kind)| *kind == wanted).map(|(stem, _)| stem.clone());
         let mut chain = Self::at_start(place.clone(), files).await?;
         let mut sealed: Vec<_> = of_kind(Kind::Seal).collect();
@@ -88,8 +88,14 @@ impl<'a> Chain<'a> {
         let Seal { from, leader_epoch, sealed_ms, losses, .. } =
             Seal::load(&place.store, &place.partition, stem, Kind::Start).await?;
         let sealed = Sealed { until: from, leader_epoch, started_ms: sealed_ms };
-        let track =
-            Track { place, segments: Vec::new(), offsets: from..from, losses, sealed, header_names: Vec::new() };
+        let track = RecordedPartition {
+            place,
+            segments: Vec::new(),
+            offsets: from..from,
+            losses,
+            sealed,
+            header_names: Vec::new(),
+        };
         Ok(Self { files, track, traffic: Traffic::default(), taken_until: from })
     }
 
@@ -166,9 +172,9 @@ impl<'a> Chain<'a> {
         if part.offsets == segment.offsets {
             self.traffic.merge(&contents.traffic);
         } else {
-            for tally in part.blocks(place).await?.iter().map(|block| block.tally) {
-                if let Some((earliest_ms, latest_ms)) = tally.earliest_ms.zip(tally.latest_ms) {
-                    self.traffic.add(earliest_ms, latest_ms, tally.records);
+            for stats in part.blocks(place).await?.iter().map(|block| block.stats) {
+                if let Some((earliest_ms, latest_ms)) = stats.earliest_ms.zip(stats.latest_ms) {
+                    self.traffic.add(earliest_ms, latest_ms, stats.records);
                 }
             }
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::layout::{Kind, Stem};
-use super::{Store, Tally, Traffic, documents};
+use super::{Stats, Store, Traffic, documents};
 use crate::batch::{Batch, Loss, MAX_BATCH_BYTES, TopicPartition};
 use crate::{At, Error, Result};
 
@@ -55,7 +55,7 @@ pub(super) struct Block {
     pub length: u64,
     pub checksum: u32,
     #[serde(flatten)]
-    pub tally: Tally,
+    pub stats: Stats,
 }
 
 impl Block {
@@ -68,8 +68,8 @@ impl Contents {
     /// Notes that these batches follow in the file, stored in `length` bytes.
     pub fn push(&mut self, batches: &[Batch], length: u64, checksum: u32) {
         let until = batches.last().map_or(0, |batch| batch.offsets().end);
-        let tally = Tally::of(batches, &mut self.traffic);
-        self.blocks.push(Block { until, position: self.length, length, checksum, tally });
+        let stats = Stats::of(batches, &mut self.traffic);
+        self.blocks.push(Block { until, position: self.length, length, checksum, stats });
         self.length += length;
     }
 
@@ -124,7 +124,7 @@ impl Seal {
         let (mut position, mut offset, mut sound) = (0, self.from, true);
         for block in self.segment.iter().flat_map(|contents| &contents.blocks) {
             sound &= block.position == position && block.until > offset;
-            sound &= block.length.max(block.tally.bytes) <= MAX_BLOCK_BYTES as u64;
+            sound &= block.length.max(block.stats.bytes) <= MAX_BLOCK_BYTES as u64;
             (position, offset) = (block.span().end, block.until);
         }
         sound &= offset <= self.until && self.segment.as_ref().is_none_or(|contents| contents.length == position);

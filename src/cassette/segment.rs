@@ -9,7 +9,7 @@ use super::documents::check_checksum;
 use super::kcr;
 use super::layout::{Kind, Stem};
 use super::seal::{Block, Contents, Seal};
-use super::{Store, Tally, Traffic};
+use super::{Stats, Store, Traffic};
 use crate::batch::{Batch, TopicPartition, trim, zstd_decompress};
 use crate::{At, Error, Result};
 
@@ -36,7 +36,7 @@ pub(super) struct Segment {
     /// The offsets that count. The file may hold more.
     pub offsets: Range<i64>,
     /// Of the offsets that count.
-    pub tally: Tally,
+    pub stats: Stats,
     pub index: Index,
 }
 
@@ -53,7 +53,7 @@ impl Segment {
             key: stem.key(&place.partition, contents.kind()).into(),
             encoding: if contents.zstd { Encoding::Zstd } else { Encoding::Log },
             offsets: stem.offset..until,
-            tally: contents.blocks.iter().map(|block| block.tally).sum(),
+            stats: contents.blocks.iter().map(|block| block.stats).sum(),
             index,
         }
     }
@@ -82,13 +82,13 @@ impl Segment {
             let own = std::mem::replace(&mut from, block.until)..block.until;
             if own.start < offsets.end && offsets.start < own.end {
                 if own.start < offsets.start || offsets.end < own.end {
-                    block.tally = Tally::of(&self.read(place, &[block], &offsets).await?, &mut Traffic::default());
+                    block.stats = Stats::of(&self.read(place, &[block], &offsets).await?, &mut Traffic::default());
                 }
                 kept.push(block);
             }
         }
-        let tally = kept.iter().map(|block| block.tally).sum();
-        Ok(Some(Self { offsets, tally, index: Index::Known(kept.into()), ..self.clone() }))
+        let stats = kept.iter().map(|block| block.stats).sum();
+        Ok(Some(Self { offsets, stats, index: Index::Known(kept.into()), ..self.clone() }))
     }
 
     /// The batches of some blocks, checked, and cut to `offsets`.

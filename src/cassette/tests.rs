@@ -45,9 +45,9 @@ async fn open(folder: &Path) -> Result<Cassette> {
     Cassette::open(&Store::at(folder)?, |_| true).await
 }
 
-async fn read_track(track: Arc<Track>) -> Result<Vec<OwnedRecord>> {
-    let (count, mut reel, mut records) = (track.tally().records, Reel::new(track), Vec::new());
-    while let Some(read) = reel.advance(300).await? {
+async fn read_track(track: Arc<RecordedPartition>) -> Result<Vec<OwnedRecord>> {
+    let (count, mut reader, mut records) = (track.stats().records, PartitionReader::new(track), Vec::new());
+    while let Some(read) = reader.advance(300).await? {
         records.extend(records_of(&read.await?.batches));
     }
     assert_eq!(records.len() as u64, count, "the seals' count is wrong");
@@ -55,7 +55,7 @@ async fn read_track(track: Arc<Track>) -> Result<Vec<OwnedRecord>> {
 }
 
 async fn read(folder: &Path) -> Result<Vec<OwnedRecord>> {
-    read_track(Arc::clone(&open(folder).await?.topics[0].tracks[0])).await
+    read_track(Arc::clone(&open(folder).await?.topics[0].partitions[0])).await
 }
 
 fn files(folder: &Path) -> Vec<PathBuf> {
@@ -99,7 +99,7 @@ proptest! {
             assert_eq!(read(folder.path()).await.unwrap(), records);
 
             let cassette = open(folder.path()).await.unwrap();
-            let window = cassette.topics[0].tracks[0].narrowed(from..from + length).await.unwrap();
+            let window = cassette.topics[0].partitions[0].narrowed(from..from + length).await.unwrap();
             let inside = records.iter().filter(|record| (from..from + length).contains(&record.offset));
             assert_eq!(read_track(Arc::new(window)).await.unwrap(), inside.cloned().collect::<Vec<_>>());
         });
@@ -200,7 +200,7 @@ async fn losses_are_kept_and_repeated_offsets_are_not() {
     }
     append(&mut writer, [numbered_batch(3..8, Codec::None)]).await;
     writer.close().await.unwrap();
-    assert_eq!(open(folder.path()).await.unwrap().topics[0].tracks[0].losses, losses);
+    assert_eq!(open(folder.path()).await.unwrap().topics[0].partitions[0].losses, losses);
     assert_eq!(read(folder.path()).await.unwrap(), numbered_range(5..8));
 }
 
@@ -210,6 +210,6 @@ async fn a_time_stands_for_the_first_offset_at_or_after_it() {
     let cassette = open(folder.path()).await.unwrap();
     let at = |offset| numbered(offset).timestamp_ms;
     for (time_ms, offset) in [(1, 0), (at(10), 10), (at(14) + 1, 15), (at(29) + 1, 30)] {
-        assert_eq!(cassette.topics[0].tracks[0].offset_at_time(time_ms).await.unwrap(), offset);
+        assert_eq!(cassette.topics[0].partitions[0].offset_at_time(time_ms).await.unwrap(), offset);
     }
 }

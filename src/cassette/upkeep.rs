@@ -6,7 +6,7 @@ use super::documents::{self, Manifest};
 use super::layout::{self, Kind, Stem};
 use super::seal::Seal;
 use super::segment::{Index, Segment};
-use super::{Cassette, Track, listing};
+use super::{Cassette, RecordedPartition, listing};
 use crate::Result;
 
 const FILES_AT_ONCE: usize = 8;
@@ -37,7 +37,7 @@ impl Cassette {
     }
 }
 
-impl Track {
+impl RecordedPartition {
     /// Checks the files that reading the track passes over: further starts, and segments that others overlap.
     pub(crate) async fn check_spares(&self) -> Result<()> {
         let place = &self.place;
@@ -80,7 +80,7 @@ impl Track {
             |stem: &Stem| seals.binary_search_by_key(&stem, |seal| &seal.0).is_ok_and(|at| seals[at].1 > start);
         let doomed =
             files.iter().filter(|((stem, kind), _)| stem.offset < start && (*kind == Kind::Start || !straddles(stem)));
-        let mut dropped = Dropped { records: self.narrowed(0..start).await?.tally().records, ..Dropped::default() };
+        let mut dropped = Dropped { records: self.narrowed(0..start).await?.stats().records, ..Dropped::default() };
         let [mut starts, mut segments, mut spent] = [Vec::new(), Vec::new(), Vec::new()];
         for ((stem, kind), length) in doomed {
             let key = stem.key(&place.partition, *kind);

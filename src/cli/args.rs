@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use ktape::cassette::Store;
-use ktape::flow::{Creation, Pattern, Position, Tape, Timestamps, TopicFilter, Window};
+use ktape::pipeline::{Creation, Pattern, Position, Selection, Timestamps, TopicFilter, Window};
 use ktape::{Error, MAX_PARTITIONS, Result, check_topic_name};
 
 #[derive(clap::Args)]
-pub struct TapeArgs {
+pub struct CassetteArgs {
     /// The cassette: a folder, or an s3://, gs:// or az:// URL
     #[arg(value_name = "CASSETTE", conflicts_with = "cassette")]
     location: Option<PathBuf>,
@@ -22,12 +22,12 @@ pub struct TapeArgs {
     exclude: Option<Pattern>,
 }
 
-impl TapeArgs {
-    pub fn tape(&self) -> Result<Tape> {
+impl CassetteArgs {
+    pub fn selection(&self) -> Result<Selection> {
         let location = self.location.as_ref().or(self.cassette.as_ref());
         let store =
             Store::at(location.ok_or_else(|| Error::usage("no cassette is named").hint("give its folder or URL"))?)?;
-        Ok(Tape {
+        Ok(Selection {
             store,
             filter: TopicFilter { names: Vec::new(), include: self.include.clone(), exclude: self.exclude.clone() },
         })

@@ -4,12 +4,12 @@ use std::io::{self, BufWriter, IsTerminal, Stdout, Write};
 use std::time::Duration;
 
 use ktape::batch::{Record, TopicPartition};
-use ktape::cassette::jsonl;
-use ktape::deck::cat::{CatOptions, Viewer, cat};
-use ktape::flow::{Location, parse_duration};
+use ktape::formats::jsonl;
+use ktape::jobs::cat::{CatOptions, Viewer, cat};
+use ktape::pipeline::{Location, parse_duration};
 use ktape::{At, Error, Result};
 
-use super::args::{TapeArgs, WindowArgs, topic_name};
+use super::args::{CassetteArgs, WindowArgs, topic_name};
 use super::connection::Role;
 use super::{Context, Status, report, show};
 
@@ -24,10 +24,10 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// The topic to print
-    #[arg(short, long, value_parser = topic_name, conflicts_with = "TapeArgs", required_unless_present = "TapeArgs")]
+    #[arg(short, long, value_parser = topic_name, conflicts_with = "CassetteArgs", required_unless_present = "CassetteArgs")]
     topic: Option<String>,
     #[command(flatten)]
-    tape: TapeArgs,
+    cassette: CassetteArgs,
     /// Wait for more records at the end, until Ctrl-C
     #[arg(short, long)]
     follow: bool,
@@ -88,7 +88,7 @@ struct Printer {
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let location = match args.topic {
         Some(topic) => Location::Topic(context.cluster(Role::Consumer).await?, topic),
-        None => Location::Tape(args.tape.tape()?),
+        None => Location::Cassette(args.cassette.selection()?),
     };
     let options =
         CatOptions { window: args.window.window(), follow: args.follow, timeout: args.timeout, grep: args.grep };

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use futures::future::join_all;
 use ktape::audio::{Connector, Report, Task};
-use ktape::flow::Outcome;
 use ktape::kafka::settings::Layer;
 use ktape::kafka::{Cluster, Settings};
+use ktape::pipeline::Outcome;
 use ktape::{At, Result};
 use serde_json::json;
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ktape::Result;
-use ktape::flow::Job;
 use ktape::kafka::Cluster;
+use ktape::pipeline::Job;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::connection::{ConnectionArgs, Role};

@@ -4,12 +4,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use ktape::cassette::{Cassette, Store};
-use ktape::deck::export::{to_avro, to_kcr};
-use ktape::flow::{Ending, Job, Outcome};
+use ktape::jobs::export::{to_avro, to_kcr};
+use ktape::pipeline::{Ending, Job, Outcome};
 use ktape::{At, Error, Result};
 use serde_json::json;
 
-use super::args::{TapeArgs, WindowArgs};
+use super::args::{CassetteArgs, WindowArgs};
 use super::{Context, Status, report};
 
 const EXAMPLES: &str = "\
@@ -22,7 +22,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
-    tape: TapeArgs,
+    cassette: CassetteArgs,
     /// What to write
     #[arg(long, value_enum, ignore_case = true)]
     format: Format,
@@ -50,7 +50,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     if output.is_bucket() {
         return Err(Error::usage("--output takes a local path").hint("export to a disk, and copy from there"));
     }
-    let cassette = context.job.unless_stopped(args.tape.tape()?.open(&window)).await?;
+    let cassette = context.job.unless_stopped(args.cassette.selection()?.open(&window)).await?;
     let exporting = async {
         match args.format {
             Format::Kcr => to_kcr(&cassette, window.max_records, &output, job).await,

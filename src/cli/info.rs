@@ -1,11 +1,11 @@
 //! `ktape info`.
 
 use ktape::Result;
-use ktape::cassette::{Cassette, RecordedTopic, Tally, Traffic};
-use ktape::flow::{Tape, Window};
+use ktape::cassette::{Cassette, RecordedTopic, Stats, Traffic};
+use ktape::pipeline::{Selection, Window};
 use serde_json::{Value, json};
 
-use super::args::TapeArgs;
+use super::args::CassetteArgs;
 use super::audio::info::Sounds;
 use super::{Context, Status, report, show};
 
@@ -14,14 +14,14 @@ use super::{Context, Status, report, show};
 #[command(after_help = "Example:\n  ktape info cassettes/orders-20260301-090000")]
 pub struct Args {
     #[command(flatten)]
-    tape: TapeArgs,
+    cassette: CassetteArgs,
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
-    describe(&args.tape.tape()?, context).await
+    describe(&args.cassette.selection()?, context).await
 }
 
-pub async fn describe(tape: &Tape, context: &Context) -> Result<Status> {
+pub async fn describe(tape: &Selection, context: &Context) -> Result<Status> {
     let cassette = context.job.unless_stopped(tape.open(&Window::default())).await?;
     let sounds = context.job.unless_stopped(Sounds::of(&cassette)).await?;
     if context.json {
@@ -38,20 +38,20 @@ pub async fn describe(tape: &Tape, context: &Context) -> Result<Status> {
 }
 
 fn facts(cassette: &Cassette) -> Vec<(&'static str, String)> {
-    let tally = cassette.tally();
+    let stats = cassette.stats();
     let mut facts = vec![("cassette", cassette.store.to_string())];
     facts.extend(cassette.origin.cluster_id.clone().map(|id| ("cluster", id)));
     facts.extend([
         ("topics", show::number(cassette.topics.len() as u64)),
-        ("partitions", show::number(cassette.tracks().count() as u64)),
-        ("records", show::number(tally.records)),
-        ("size", format!("{} of batches, stored in {}", show::size(tally.bytes), show::size(stored_bytes(cassette)))),
+        ("partitions", show::number(cassette.partitions().count() as u64)),
+        ("records", show::number(stats.records)),
+        ("size", format!("{} of batches, stored in {}", show::size(stats.bytes), show::size(stored_bytes(cassette)))),
     ]);
-    if let Some((earliest_ms, latest_ms)) = tally.earliest_ms.zip(tally.latest_ms) {
-        let (from, to, length) = (show::time(earliest_ms), show::time(latest_ms), show::duration(tally.length()));
+    if let Some((earliest_ms, latest_ms)) = stats.earliest_ms.zip(stats.latest_ms) {
+        let (from, to, length) = (show::time(earliest_ms), show::time(latest_ms), show::duration(stats.length()));
         facts.push(("time", format!("{from} to {to} ({length})")));
     }
-    facts.extend(show::rhythm(&traffic(cassette), &tally, show::SPARKLINE_COLUMNS).map(|line| ("traffic", line)));
+    facts.extend(show::rhythm(&traffic(cassette), &stats, show::SPARKLINE_COLUMNS).map(|line| ("traffic", line)));
     facts.extend(cassette.origin.header_timestamp.as_ref().map(|name| ("paced by", format!("the header {name}"))));
     facts.extend(cassette.notes().into_iter().map(|note| ("note", note)));
     facts.extend(cassette.losses().iter().map(|(partition, loss)| ("lost", format!("{partition}, {loss}"))));
@@ -65,43 +65,43 @@ fn print_topics(cassette: &Cassette) -> Result<()> {
     };
     report::result("")?;
     row(["topic", "partitions", "records", "size", if cassette.topics.len() > 1 { "traffic" } else { "" }])?;
-    let whole = cassette.tally();
+    let whole = cassette.stats();
     for topic in &cassette.topics {
-        let (tally, partitions) = (topic.tally(), show::number(topic.tracks.len() as u64));
+        let (stats, partitions) = (topic.stats(), show::number(topic.partitions.len() as u64));
         let rhythm = show::rhythm(&topic.traffic, &whole, 24).filter(|_| cassette.topics.len() > 1).unwrap_or_default();
-        row([&topic.description.name, &partitions, &show::number(tally.records), &show::size(tally.bytes), &rhythm])?;
+        row([&topic.description.name, &partitions, &show::number(stats.records), &show::size(stats.bytes), &rhythm])?;
     }
     Ok(())
 }
 
 fn as_json(cassette: &Cassette) -> Value {
-    let tally = cassette.tally();
+    let stats = cassette.stats();
     let columns = |(earliest_ms, latest_ms)| traffic(cassette).columns(earliest_ms, latest_ms, show::SPARKLINE_COLUMNS);
-    with_tally(
-        tally,
+    with_stats(
+        stats,
         json!({
             "cassette": cassette.store.to_string(),
             "cluster_id": cassette.origin.cluster_id,
             "header_timestamp": cassette.origin.header_timestamp,
             "closed": cassette.closed,
-            "partitions": cassette.tracks().count(),
+            "partitions": cassette.partitions().count(),
             "stored_bytes": stored_bytes(cassette),
-            "traffic": tally.earliest_ms.zip(tally.latest_ms).map(columns),
+            "traffic": stats.earliest_ms.zip(stats.latest_ms).map(columns),
             "topics": cassette.topics.iter().map(topic_as_json).collect::<Vec<_>>(),
         }),
     )
 }
 
 fn topic_as_json(topic: &RecordedTopic) -> Value {
-    let partitions = topic.tracks.iter().map(|track| {
+    let partitions = topic.partitions.iter().map(|track| {
         let (partition, offsets) = (track.partition().index, &track.offsets);
-        with_tally(
-            track.tally(),
+        with_stats(
+            track.stats(),
             json!({"partition": partition, "from": offsets.start, "until": offsets.end, "losses": track.losses}),
         )
     });
-    with_tally(
-        topic.tally(),
+    with_stats(
+        topic.stats(),
         json!({
             "name": topic.description.name,
             "stored_bytes": topic.stored_bytes,
@@ -111,11 +111,11 @@ fn topic_as_json(topic: &RecordedTopic) -> Value {
     )
 }
 
-fn with_tally(tally: Tally, mut object: Value) -> Value {
-    object["records"] = tally.records.into();
-    object["bytes"] = tally.bytes.into();
-    object["earliest_ms"] = tally.earliest_ms.into();
-    object["latest_ms"] = tally.latest_ms.into();
+fn with_stats(stats: Stats, mut object: Value) -> Value {
+    object["records"] = stats.records.into();
+    object["bytes"] = stats.bytes.into();
+    object["earliest_ms"] = stats.earliest_ms.into();
+    object["latest_ms"] = stats.latest_ms.into();
     object
 }
 

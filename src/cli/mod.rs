@@ -9,6 +9,7 @@ mod context;
 mod count;
 mod demo;
 mod export;
+mod flags;
 mod info;
 mod metrics;
 mod play;

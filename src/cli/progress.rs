@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use ktape::flow::Counters;
+use ktape::pipeline::Counters;
 use tokio::task::JoinHandle;
 
 use super::show;

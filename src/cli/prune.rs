@@ -2,11 +2,11 @@
 
 use ktape::Result;
 use ktape::cassette::Dropped;
-use ktape::deck::prune::{PruneOptions, Pruned, prune};
-use ktape::flow::Position;
+use ktape::jobs::prune::{PruneOptions, Pruned, prune};
+use ktape::pipeline::Position;
 use serde_json::{Value, json};
 
-use super::args::TapeArgs;
+use super::args::CassetteArgs;
 use super::{Context, Status, report, show};
 
 /// Drop a cassette's old segments; compacted topics are kept whole
@@ -14,7 +14,7 @@ use super::{Context, Status, report, show};
 #[command(after_help = "Example:\n  ktape prune s3://backups/prod --before -30d --dry-run")]
 pub struct Args {
     #[command(flatten)]
-    tape: TapeArgs,
+    cassette: CassetteArgs,
     /// Drop the segments that end before this: a time (2026-03-01T09:00Z), -30d from the cassette's end, or offset:123
     #[arg(long, value_name = "POSITION", allow_hyphen_values = true)]
     before: Position,
@@ -28,7 +28,7 @@ pub struct Args {
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let options = PruneOptions { before: args.before, partitions: args.partition, dry_run: args.dry_run };
-    let topics = context.job.unless_stopped(prune(&args.tape.tape()?, &options)).await?;
+    let topics = context.job.unless_stopped(prune(&args.cassette.selection()?, &options)).await?;
     let mut total = Dropped::default();
     for Pruned { topic, dropped, kept_whole } in &topics {
         total += *dropped;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use clap::builder::NonEmptyStringValueParser;
 use ktape::Result;
 use ktape::cassette::Store;
-use ktape::deck::record::{RecordOptions, Recording};
-use ktape::flow::{Pattern, TopicFilter, parse_duration};
+use ktape::jobs::record::{RecordOptions, Recording};
+use ktape::pipeline::{Pattern, TopicFilter, parse_duration};
 use serde_json::json;
 
 use super::args::{WindowArgs, topic_name};

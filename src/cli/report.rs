@@ -3,11 +3,11 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use ktape::flow::{Ending, Outcome};
+use ktape::pipeline::{Ending, Outcome};
 use ktape::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
-use super::{Context, progress, show};
+use super::{Context, flags, progress, show};
 
 /// More would bury the summary; `--json` lists them all.
 const LOSSES_SHOWN: usize = 20;
@@ -38,9 +38,9 @@ pub fn failure(error: &Error) -> Status {
         ErrorKind::Interrupted => return Status::Interrupted,
         ErrorKind::Usage => Status::Usage,
         ErrorKind::Lagged => Status::Lagged,
-        ErrorKind::Failed | ErrorKind::Network | ErrorKind::Broker(_) => Status::Failed,
+        _ => Status::Failed,
     };
-    say(format_args!("ktape: {error}"));
+    say(format_args!("ktape: {}", flags::message(error)));
     status
 }
 
@@ -65,6 +65,7 @@ pub fn summary(context: &Context, done: &str, outcome: &Outcome, fields: Value) 
             "records_per_second": per_second,
             "interrupted": outcome.ending == Ending::Interrupted,
             "losses": losses.collect::<Vec<_>>(),
+            "failures": outcome.failures.iter().map(flags::message).collect::<Vec<_>>(),
             "notes": outcome.notes,
         });
         for (name, value) in fields.as_object().into_iter().flatten() {
@@ -84,11 +85,13 @@ pub fn remarks(outcome: &Outcome) -> Status {
     if outcome.losses.len() > LOSSES_SHOWN {
         say(format_args!("lost: {} more ranges, which --json lists", outcome.losses.len() - LOSSES_SHOWN));
     }
+    outcome.failures.iter().for_each(|error| say(format_args!("ktape: {}", flags::message(error))));
     match outcome.ending {
         Ending::Interrupted => {
             say("interrupted before the end");
             Status::Interrupted
         }
+        Ending::Complete if !outcome.failures.is_empty() => Status::Failed,
         Ending::Complete if outcome.losses.is_empty() => Status::Done,
         Ending::Complete => Status::Lost,
     }

@@ -1,11 +1,11 @@
 //! `ktape restore`.
 
 use ktape::Result;
-use ktape::deck::restore::{Groups, Restoration, RestoreOptions};
-use ktape::flow::{Renaming, TopicMap};
+use ktape::jobs::restore::{Groups, Restoration, RestoreOptions};
+use ktape::pipeline::{Renaming, TopicMap};
 use serde_json::{Value, json};
 
-use super::args::{TapeArgs, WindowArgs, pair};
+use super::args::{CassetteArgs, WindowArgs, pair};
 use super::connection::Role;
 use super::{Context, Status, report, show};
 
@@ -19,7 +19,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
-    tape: TapeArgs,
+    cassette: CassetteArgs,
     /// Restore a topic under another name; '*=restored.*' renames them all
     #[arg(long, value_name = "OLD=NEW")]
     topic_map: Vec<Renaming>,
@@ -55,7 +55,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
         replication_factor: args.replication_factor,
         resume: args.resume,
     };
-    let cassette = context.job.unless_stopped(args.tape.tape()?.open(&window)).await?;
+    let cassette = context.job.unless_stopped(args.cassette.selection()?.open(&window)).await?;
     let cluster = context.cluster(Role::Producer).await?;
     let restoration = context.job.unless_stopped(Restoration::prepare(&cluster, cassette, &options)).await?;
     if args.dry_run {

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use ktape::batch::MAX_BATCH_BYTES;
 use ktape::cassette::Store;
-use ktape::deck::send::{SendOptions, send};
-use ktape::flow::{Destination, Input, LineKey, Timestamps};
+use ktape::formats::{Input, LineKey};
+use ktape::jobs::send::{SendOptions, send};
+use ktape::pipeline::{Destination, Timestamps};
 use ktape::{At, Error, Result};
 use serde_json::json;
 

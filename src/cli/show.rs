@@ -4,8 +4,8 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use ktape::cassette::{Tally, Traffic};
-use ktape::flow::Target;
+use ktape::cassette::{Stats, Traffic};
+use ktape::pipeline::Target;
 use serde_json::{Value, json};
 
 pub const SPARKLINE_COLUMNS: usize = 60;
@@ -43,9 +43,9 @@ pub fn sparkline(values: &[f64]) -> String {
     values.iter().map(|value| BARS[((value / highest * 8.0).ceil() as usize).min(8)]).collect()
 }
 
-/// The traffic between the tally's first and last times.
-pub fn rhythm(traffic: &Traffic, tally: &Tally, columns: usize) -> Option<String> {
-    Some(sparkline(&traffic.columns(tally.earliest_ms?, tally.latest_ms?, columns)))
+/// The traffic between the stats's first and last times.
+pub fn rhythm(traffic: &Traffic, stats: &Stats, columns: usize) -> Option<String> {
+    Some(sparkline(&traffic.columns(stats.earliest_ms?, stats.latest_ms?, columns)))
 }
 
 /// Where a topic's records would go, as a line of a plan.

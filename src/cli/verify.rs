@@ -1,11 +1,11 @@
 //! `ktape verify`.
 
 use ktape::Result;
-use ktape::deck::verify::verify;
-use ktape::flow::{Renaming, TopicMap, Window};
+use ktape::jobs::verify::verify;
+use ktape::pipeline::{Renaming, TopicMap, Window};
 use serde_json::json;
 
-use super::args::TapeArgs;
+use super::args::CassetteArgs;
 use super::connection::Role;
 use super::{Context, Status, report};
 
@@ -19,7 +19,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
-    tape: TapeArgs,
+    cassette: CassetteArgs,
     /// Also compare it, record by record, with a copy that was restored
     #[arg(long)]
     against_cluster: bool,
@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
-    let cassette = context.job.unless_stopped(args.tape.tape()?.open(&Window::default())).await?;
+    let cassette = context.job.unless_stopped(args.cassette.selection()?.open(&Window::default())).await?;
     let cluster = if args.against_cluster { Some(context.cluster(Role::Consumer).await?) } else { None };
     let map = TopicMap(args.topic_map);
     let copy = cluster.as_ref().map(|cluster| (cluster, &map));
@@ -37,7 +37,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let fields = json!({
         "cassette": cassette.store.to_string(),
         "topics": cassette.topics.len(),
-        "partitions": cassette.tracks().count(),
+        "partitions": cassette.partitions().count(),
         "closed": cassette.closed,
     });
     report::summary(context, if args.against_cluster { "verified and compared" } else { "verified" }, &outcome, fields)

@@ -13,8 +13,8 @@ use super::plan::Plan;
 use super::splitter::Splitter;
 use crate::Result;
 use crate::batch::TopicPartition;
-use crate::flow::Counters;
 use crate::kafka::{Cluster, Share};
+use crate::pipeline::Counters;
 
 /// Tasks that join more than this many share their connections.
 const CROWD: usize = 8;

@@ -13,15 +13,15 @@ use super::plan::Plan;
 use super::{CountOptions, Counted, setup};
 use crate::Result;
 use crate::batch::TopicPartition;
-use crate::flow::{Job, Outcome, Source, Window, assignments};
 use crate::kafka::{Cluster, Mark, Membership, Share};
-use crate::retry::may_pass;
+use crate::pipeline::{Job, Outcome, Source, Window, assignments};
+use crate::retry::is_retriable;
 
 const PURGE_EVERY: Duration = Duration::from_secs(10);
 /// How often a run that ends asks how far the other instances are.
 const ASK_EVERY: Duration = Duration::from_millis(200);
 /// How long a stop waits for each of its steps. None is needed for the counts to be right.
-const WIND_DOWN_PATIENCE: Duration = Duration::from_secs(10);
+const WIND_DOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The offsets that this instance has committed.
 type Commits = BTreeMap<TopicPartition, i64>;
@@ -81,12 +81,12 @@ impl Count {
         };
         let ending = job.outcome(ends.is_some()).ending;
 
-        let dismissed = timeout(WIND_DOWN_PATIENCE, crew.dismiss()).await.unwrap_or(Ok(()));
+        let dismissed = timeout(WIND_DOWN_TIMEOUT, crew.dismiss()).await.unwrap_or(Ok(()));
         drop(crew);
         while let Ok(receipt) = receipts.try_recv() {
             self.book(receipt, &commits, &mut counted, job);
         }
-        let _ = tokio::join!(membership.leave(), timeout(WIND_DOWN_PATIENCE, self.purge(&commits)));
+        let _ = tokio::join!(membership.leave(), timeout(WIND_DOWN_TIMEOUT, self.purge(&commits)));
         outcome.and(dismissed)?;
         counted.outcome = Outcome { ending, losses: counted.outcome.losses, notes: self.notes, ..job.outcome(false) };
         Ok(counted)
@@ -120,7 +120,7 @@ impl Count {
         // Not the stable end, which moves only some time after the commit that we have just heard of.
         let packed = self.cluster.offsets(&self.plan.repartition.all_partitions(), Mark::End).await?;
         self.reached(&packed, &mut commits).await?;
-        timeout(WIND_DOWN_PATIENCE, self.readable()).await.unwrap_or(Ok(()))
+        timeout(WIND_DOWN_TIMEOUT, self.readable()).await.unwrap_or(Ok(()))
     }
 
     async fn reached(&self, ends: &HashMap<TopicPartition, i64>, commits: &mut watch::Receiver<Commits>) -> Result<()> {
@@ -166,7 +166,7 @@ impl Count {
         let mut counted = commits.borrow().clone();
         counted.retain(|partition, _| partition.topic != self.input);
         match self.cluster.delete_records(&counted).await {
-            Err(error) if !may_pass(&error) => {
+            Err(error) if !is_retriable(&error) => {
                 tracing::warn!(
                     "{} will grow, as its counted words cannot be deleted: {error}",
                     self.plan.repartition.topic

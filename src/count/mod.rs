@@ -31,7 +31,7 @@ pub use reset::Reset;
 pub use split::Split;
 pub use top::Ranking;
 
-use crate::flow::Outcome;
+use crate::pipeline::Outcome;
 
 /// Which counts go to the output.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

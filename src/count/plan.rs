@@ -7,8 +7,8 @@ use super::bookmark::Bookmark;
 use super::engine::Outlet;
 use super::{Application, CountOptions, Emit, pack, table};
 use crate::batch::Headers;
-use crate::flow::{Creation, Target};
 use crate::kafka::{Cluster, Topic};
+use crate::pipeline::{Creation, Target};
 use crate::topic::check_partition_count;
 use crate::{Error, Result};
 

@@ -3,8 +3,8 @@
 use super::scan::read_changelog;
 use super::table::{Entry, Table};
 use super::{Application, Split};
-use crate::flow::{Job, Location, Outcome, Source, Tape, Window};
 use crate::kafka::{Cluster, Mark};
+use crate::pipeline::{Job, Location, Outcome, Selection, Source, Window};
 use crate::{At, Error, Result};
 
 /// The head of a table of counts.
@@ -31,8 +31,8 @@ impl Ranking {
     }
 
     /// Counts the words of a cassette's values, and gives the first `length`.
-    pub async fn of_tape(tape: Tape, split: Split, length: usize, job: &Job) -> Result<(Self, Outcome)> {
-        let mut source = Source::open(&Location::Tape(tape), &Window::default(), false).await?;
+    pub async fn of_cassette(tape: Selection, split: Split, length: usize, job: &Job) -> Result<(Self, Outcome)> {
+        let mut source = Source::open(&Location::Cassette(tape), &Window::default(), false).await?;
         let (mut table, mut lower_case) = (Table::default(), String::new());
         while !job.stop.is_cancelled()
             && let Some(chunk) = source.next().await?

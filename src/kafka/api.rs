@@ -95,8 +95,8 @@ impl Encoder {
         let Some(offered) = &self.offered else { return Ok(*R::USED.end()) };
         let newest = offered.get(&R::KEY).and_then(|theirs| R::USED.rev().find(|version| theirs.contains(version)));
         newest.ok_or_else(|| {
-            let kind = ErrorKind::Broker(ResponseError::UnsupportedVersion.code());
-            Error::new(kind, format_args!("the broker has no version of {} that ktape can use", name::<R>()))
+            let cause = format!("the broker has no version of {} that ktape can use", name::<R>());
+            broker_error(ResponseError::UnsupportedVersion, cause)
         })
     }
 }
@@ -129,7 +129,7 @@ pub(crate) fn check_explained(code: i16, explanation: Option<&StrBytes>) -> Resu
     Err(match explanation.filter(|explanation| !explanation.is_empty()) {
         Some(explanation) => {
             let message = format!("{} ({error})", explanation.trim_end_matches('.'));
-            Error::new(ErrorKind::Broker(code), message)
+            broker_error(error, message)
         }
         None => error.into(),
     })
@@ -137,14 +137,31 @@ pub(crate) fn check_explained(code: i16, explanation: Option<&StrBytes>) -> Resu
 
 impl From<ResponseError> for Error {
     fn from(error: ResponseError) -> Self {
-        Self::new(ErrorKind::Broker(error.code()), format_args!("the broker answered {error} (error {})", error.code()))
+        broker_error(error, format!("the broker answered {error} (error {})", error.code()))
     }
+}
+
+/// The one place that says what each of Kafka's error codes means for a caller.
+fn broker_error(error: ResponseError, cause: String) -> Error {
+    use ResponseError::*;
+    let kind = match error {
+        // We check every batch before it goes, so the broker would find the same fault again.
+        CorruptMessage => ErrorKind::Failed,
+        ConcurrentTransactions | BrokerNotAvailable => ErrorKind::NotYet,
+        TopicAuthorizationFailed
+        | GroupAuthorizationFailed
+        | ClusterAuthorizationFailed
+        | TransactionalIdAuthorizationFailed => ErrorKind::Denied,
+        _ if error.is_retriable() => ErrorKind::NotYet,
+        _ => ErrorKind::Failed,
+    };
+    Error::new(kind, cause).with_broker_code(error.code())
 }
 
 impl Error {
     /// Whether a broker answered with this error.
     pub(crate) fn is(&self, error: ResponseError) -> bool {
-        self.kind() == ErrorKind::Broker(error.code())
+        self.broker_code() == Some(error.code())
     }
 }
 

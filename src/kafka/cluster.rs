@@ -16,13 +16,13 @@ use super::api::{Api, api, check, text};
 use super::connection::Connection;
 use super::link::Link;
 use crate::batch::TopicPartition;
-use crate::retry::{Retry, may_pass};
+use crate::retry::{Retry, is_retriable};
 use crate::{At, Error, ErrorKind, Result};
 
 api!(MetadataRequest, 4..=12);
 
 /// Long enough to ride out a hiccup, short enough that a wrong address is reported at once.
-const FIRST_CONTACT_PATIENCE: Duration = Duration::from_secs(3);
+const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(3);
 const WARN_AFTER: Duration = Duration::from_secs(3);
 const WARN_EVERY: Duration = Duration::from_secs(20);
 
@@ -81,8 +81,8 @@ impl Cluster {
         loop {
             let asked_at = Instant::now();
             let Err(error) = cluster.first_contact().await else { return Ok(cluster) };
-            let slow = asked_at.elapsed() > FIRST_CONTACT_PATIENCE;
-            match retry.after(error.clone(), Instant::now(), FIRST_CONTACT_PATIENCE) {
+            let slow = asked_at.elapsed() > FIRST_CONTACT_TIMEOUT;
+            match retry.after(error.clone(), Instant::now(), FIRST_CONTACT_TIMEOUT) {
                 Ok(wait) if !slow => tokio::time::sleep(wait).await,
                 _ if error.kind() == ErrorKind::Network => {
                     if !slow && let Some(error) = Connection::missing_login(cluster.settings()).await {
@@ -166,7 +166,7 @@ impl Cluster {
         let contact = self.state().contacts.first().cloned().ok_or(ResponseError::BrokerNotAvailable)?;
         let answer = self.link(&contact).send(request).await;
         let contacts = &mut self.state().contacts;
-        if answer.as_ref().is_err_and(may_pass) && contacts.first() == Some(&contact) {
+        if answer.as_ref().is_err_and(is_retriable) && contacts.first() == Some(&contact) {
             contacts.rotate_left(1);
         }
         answer
@@ -203,7 +203,7 @@ impl Cluster {
     /// Applies the retry policy, and lets the user know of trouble that lasts.
     pub(crate) fn wait_after(&self, error: Error, retry: &mut Retry) -> Result<Duration> {
         let now = Instant::now();
-        let wait = retry.after(error.clone(), now, self.settings.patience)?;
+        let wait = retry.after(error.clone(), now, self.settings.retry_timeout)?;
         let warned_at = &mut self.state().warned_at;
         if retry.failing_for(now) >= WARN_AFTER && warned_at.is_none_or(|then| now - then >= WARN_EVERY) {
             *warned_at = Some(now);
@@ -261,7 +261,7 @@ async fn first_success<T>(mut attempts: FuturesUnordered<impl Future<Output = Re
     while let Some(attempt) = attempts.next().await {
         match attempt {
             Ok(value) => return Ok(value),
-            Err(error) if may_pass(&failure) => failure = error,
+            Err(error) if is_retriable(&failure) => failure = error,
             Err(_) => {}
         }
     }

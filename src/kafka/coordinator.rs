@@ -6,7 +6,6 @@ use super::Cluster;
 use super::api::{Api, api, check_explained, text};
 use super::cluster::address;
 use super::link::Link;
-use super::transaction::doubt;
 use crate::retry::Retry;
 use crate::{Error, ErrorKind, Result};
 
@@ -44,7 +43,7 @@ impl Coordinator {
         read: impl Fn(R::Response) -> Result<T>,
     ) -> Result<T> {
         let unless_unanswered = |error: Error| match error.kind() {
-            ErrorKind::Network => Err(doubt(error.at("no answer came"))),
+            ErrorKind::Network => Err(error.at("no answer came").with_kind(ErrorKind::InDoubt)),
             _ => Ok(error),
         };
         self.persist(request, read, unless_unanswered).await

@@ -30,7 +30,7 @@ const CONFIG: [(&str, &str); 8] = [
 const POLL: Duration = Duration::from_millis(25);
 const POLL_WHILE_LEAVING: Duration = Duration::from_millis(1);
 /// A member whose joining or goodbye takes longer is left to time out.
-const LEAVING_PATIENCE: Duration = Duration::from_secs(5);
+const LEAVING_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The partitions that are this member's.
 pub(crate) type Share = BTreeSet<TopicPartition>;
@@ -84,11 +84,11 @@ impl Membership {
         let Self { subscriptions, mut share, has_joined, .. } = self;
         if !has_joined {
             // A goodbye in the middle of joining can miss, and leave a member behind until its session ends.
-            let _ = tokio::time::timeout(LEAVING_PATIENCE, share.changed()).await;
+            let _ = tokio::time::timeout(LEAVING_TIMEOUT, share.changed()).await;
         }
         drop(subscriptions);
         let gone = async { while share.changed().await.is_ok() {} };
-        let _ = tokio::time::timeout(LEAVING_PATIENCE, gone).await;
+        let _ = tokio::time::timeout(LEAVING_TIMEOUT, gone).await;
     }
 }
 

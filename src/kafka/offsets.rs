@@ -11,7 +11,7 @@ use super::Cluster;
 use super::api::{api, by_topic, check};
 use super::router::topics_of;
 use crate::batch::TopicPartition;
-use crate::retry::{Retry, may_pass};
+use crate::retry::{Retry, is_retriable};
 use crate::{At, Error, Result};
 
 api!(ListOffsetsRequest, 2..=7);
@@ -41,7 +41,7 @@ impl Cluster {
             let Err(error) = self.ask_leaders(&mut open, mark, &mut found).await else { return Ok(found) };
             tokio::time::sleep(self.wait_after(error, &mut retry)?).await;
             match self.refresh(Some(&topics_of(&open))).await {
-                Err(error) if !may_pass(&error) => return Err(error),
+                Err(error) if !is_retriable(&error) => return Err(error),
                 _ => {}
             }
         }

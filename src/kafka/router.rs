@@ -10,7 +10,7 @@ use futures::future::BoxFuture;
 use super::Cluster;
 use super::link::Link;
 use crate::batch::TopicPartition;
-use crate::retry::{Retry, may_pass};
+use crate::retry::{Retry, is_retriable};
 use crate::{At, Error, Result};
 
 /// One connection, and what its user keeps about it.
@@ -90,7 +90,7 @@ async fn recover(cluster: Cluster, stranded: Vec<(TopicPartition, Duration)>) ->
     let (partitions, waits): (Vec<_>, Vec<_>) = stranded.into_iter().unzip();
     tokio::time::sleep(waits.into_iter().min().unwrap_or_default()).await;
     match cluster.refresh(Some(&topics_of(&partitions))).await {
-        Err(error) if !may_pass(&error) => Err(error).at("looking for a leader"),
+        Err(error) if !is_retriable(&error) => Err(error).at("looking for a leader"),
         // A passing failure shows again when the partitions are tried, and counts against their patience.
         _ => Ok(partitions),
     }

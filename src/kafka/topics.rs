@@ -67,7 +67,7 @@ impl Cluster {
     }
 
     /// Asks whether the topics could be created, and gives the partition count and settings that each would have.
-    pub async fn rehearse_creation(&self, topics: &[NewTopic]) -> Result<Vec<(Option<i32>, TopicConfig)>> {
+    pub async fn validate_creation(&self, topics: &[NewTopic]) -> Result<Vec<(Option<i32>, TopicConfig)>> {
         self.request_creation(topics, true).await
     }
 

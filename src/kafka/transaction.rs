@@ -57,12 +57,12 @@ pub(crate) fn is_in_doubt(error: &Error) -> bool {
         TransactionCoordinatorFenced,
         OutOfOrderSequenceNumber,
     ];
-    doubts.into_iter().any(|doubt| error.is(doubt))
+    error.kind() == crate::ErrorKind::InDoubt || doubts.into_iter().any(|doubt| error.is(doubt))
 }
 
 /// An error for which [`is_in_doubt`] holds.
 pub(crate) fn doubt(cause: impl std::fmt::Display) -> Error {
-    Error::new(crate::ErrorKind::Broker(ResponseError::InvalidTxnState.code()), cause)
+    Error::new(crate::ErrorKind::InDoubt, cause)
 }
 
 impl Transactions {

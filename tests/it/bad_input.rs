@@ -9,8 +9,8 @@ use crate::support::*;
 
 #[test]
 fn no_broker_is_named_and_leaves_no_cassette() {
-    let (folder, tape) = (Folder::new(), kafka().tape_of(1, &numbered(1, 1)));
-    let lines = ["record -t t --until now", "cat -t t", "send -t t", &format!("play {tape} -t t")];
+    let (folder, cassette) = (Folder::new(), kafka().cassette_of(1, &numbered(1, 1)));
+    let lines = ["record -t t --until now", "cat -t t", "send -t t", &format!("play {cassette} -t t")];
     for run in lines.map(|line| ktape(line).in_folder(folder.root()).spawn()) {
         run.wait().exited(1).said(&[&nowhere()]);
     }
@@ -41,7 +41,7 @@ fn something_else_on_the_port_is_named() {
 #[test]
 fn an_unknown_topic_is_named_and_never_created() {
     let (kafka, folder, topic) = (kafka(), Folder::new(), unique("unknown"));
-    let (tape, proxy) = (kafka.tape_of(1, &numbered(1, 1)), kafka.proxy());
+    let (cassette, proxy) = (kafka.cassette_of(1, &numbered(1, 1)), kafka.proxy());
     // The test cluster creates no topics by itself, so look at what it is asked.
     proxy.rule(|request| {
         (request.key == ApiKey::Metadata && request.decode::<MetadataRequest>().allow_auto_topic_creation)
@@ -50,7 +50,7 @@ fn an_unknown_topic_is_named_and_never_created() {
     for verb in ["record", "cat"] {
         proxy.ktape(format!("{verb} -t {topic}")).in_folder(folder.root()).fails(1, &[&topic]);
     }
-    for verb in ["send", &format!("play {tape}")] {
+    for verb in ["send", &format!("play {cassette}")] {
         proxy.ktape(format!("{verb} -t {topic}")).stdin("a\n").fails(1, &[&topic, "--create-topic"]);
     }
     assert!(proxy.seen(ApiKey::Metadata) >= 4 && proxy.faults() == 0 && !kafka.has_topic(&topic));
@@ -82,14 +82,14 @@ fn a_folder_of_other_files_is_not_recorded_into() {
 fn a_flipped_bit_is_named_and_never_played() {
     let kafka = kafka();
     for source in ["codec-none", "codec-gzip"].map(|case| kafka.awkward(case)) {
-        let (tape, records, target) = (kafka.record(&source), kafka.dump(&source), kafka.topic("target", 2, &[]));
-        let segment = &tape.segments()[0];
+        let (cassette, records, target) = (kafka.record(&source), kafka.dump(&source), kafka.topic("target", 2, &[]));
+        let segment = &cassette.segments()[0];
         let (name, whole) = (segment.file_name().unwrap().to_str().unwrap(), fs::read(segment).unwrap());
         for position in [7, 11, 15, 30, whole.len() / 2, whole.len() - 1] {
             let mut damaged = whole.clone();
             damaged[position] ^= 4;
             fs::write(segment, damaged).unwrap();
-            kafka.ktape(format!("play {tape} -t {target} {EXACTLY}")).fails(1, &[&source, name, "checksum"]);
+            kafka.ktape(format!("play {cassette} -t {target} {EXACTLY}")).fails(1, &[&source, name, "checksum"]);
         }
         assert!(kafka.dump(&target).iter().all(|record| records.contains(record)));
     }
@@ -97,13 +97,13 @@ fn a_flipped_bit_is_named_and_never_played() {
 
 #[test]
 fn a_missing_or_shortened_segment_is_an_error_not_a_shorter_tape() {
-    let tape = kafka().record(&kafka().awkward("codec-lz4"));
-    let segment = &tape.segments()[0];
+    let cassette = kafka().record(&kafka().awkward("codec-lz4"));
+    let segment = &cassette.segments()[0];
     let (name, whole) = (segment.file_name().unwrap().to_str().unwrap(), fs::read(segment).unwrap());
     fs::write(segment, &whole[..whole.len() - 1]).unwrap();
-    ktape(format!("cat {tape}")).fails(1, &[name]);
+    ktape(format!("cat {cassette}")).fails(1, &[name]);
     fs::remove_file(segment).unwrap();
-    ktape(format!("cat {tape}")).fails(1, &[name]);
+    ktape(format!("cat {cassette}")).fails(1, &[name]);
 }
 
 #[test]
@@ -117,14 +117,14 @@ fn a_batch_that_expands_past_the_limit_is_refused_by_name() {
 
 #[test]
 fn a_full_disk_stops_the_recording_and_the_next_run_finishes_it() {
-    let (kafka, tape) = (kafka(), Tape::blank());
+    let (kafka, cassette) = (kafka(), Cassette::blank());
     let records: Vec<_> = (0..200).map(|seed| Record::new(noise(seed, 10_000))).collect();
-    let line = format!("record -t {} --until now --cassette {tape}", kafka.topic_with("large", 1, &records));
-    kafka.ktape(&line).with_file_limit(1200).fails(1, &[&tape.to_string(), "too large"]);
-    let saved = tape.records("");
+    let line = format!("record -t {} --until now --cassette {cassette}", kafka.topic_with("large", 1, &records));
+    kafka.ktape(&line).with_file_limit(1200).fails(1, &[&cassette.to_string(), "too large"]);
+    let saved = cassette.records("");
     assert!(!saved.is_empty() && records.starts_with(&saved));
     kafka.ktape(&line).succeeds();
-    assert_same(&tape.records(""), &records);
+    assert_same(&cassette.records(""), &records);
 }
 
 #[test]
@@ -142,8 +142,8 @@ fn a_record_too_large_for_the_target_stops_the_run_by_name() {
 fn a_record_without_a_key_stops_a_play_into_a_compacted_topic_by_name() {
     let kafka = kafka();
     let records = [Record::new("a").keyed("k"), Record::new("b"), Record::new("c").keyed("k")];
-    let (tape, target) = (kafka.tape_of(1, &records), kafka.topic("compacted", 1, &["cleanup.policy=compact"]));
-    kafka.ktape(format!("play {tape} -t {target} {EXACTLY}")).fails(1, &["offset 1", "key", "compacted"]);
+    let (cassette, target) = (kafka.cassette_of(1, &records), kafka.topic("compacted", 1, &["cleanup.policy=compact"]));
+    kafka.ktape(format!("play {cassette} -t {target} {EXACTLY}")).fails(1, &["offset 1", "key", "compacted"]);
     assert!(records[..1].starts_with(&kafka.dump(&target)));
 }
 
@@ -188,14 +188,14 @@ fn flags_that_contradict_each_other_are_usage_errors() {
 fn windows_that_make_no_sense_for_the_source_are_refused() {
     let kafka = kafka();
     let topic = kafka.awkward("null-vs-empty");
-    let tape = kafka.record(&topic);
-    for source in [format!("-t {topic}"), tape.to_string()] {
+    let cassette = kafka.record(&topic);
+    for source in [format!("-t {topic}"), cassette.to_string()] {
         let cat = |window| kafka.ktape(format!("cat {source} {window}"));
         cat("--from offset:1").fails(2, &["--partition"]);
         cat("--partition 3").fails(2, &["partition 3"]);
         cat("--from 2024-02-01T00:00Z --until 2024-01-01T00:00Z").fails(2, &["--from", "--until"]);
     }
-    kafka.ktape(format!("play {tape} --topic-map typo=x")).fails(2, &["typo"]);
+    kafka.ktape(format!("play {cassette} --topic-map typo=x")).fails(2, &["typo"]);
 }
 
 #[test]
@@ -218,7 +218,7 @@ fn a_bad_json_line_is_named_by_its_number() {
 
 #[test]
 fn an_endless_line_is_refused_at_the_limit() {
-    ktape(format!("send --cassette {} /dev/zero", Tape::blank())).fails(1, &["line 1", "256 MiB"]);
+    ktape(format!("send --cassette {} /dev/zero", Cassette::blank())).fails(1, &["line 1", "256 MiB"]);
 }
 
 #[test]

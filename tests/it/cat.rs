@@ -17,9 +17,9 @@ fn text_is_one_value_a_line_with_the_key_if_asked() {
 #[test]
 fn values_can_be_shown_as_longs_or_in_hex() {
     let kafka = kafka();
-    let tape = kafka.tape_of(1, &[258_i64, -1].map(|number| Record::new(number.to_be_bytes())));
-    assert_eq!(ktape(format!("cat {tape} --value-format long")).succeeds().lines(), ["258", "-1"]);
-    let hex = ktape(format!("cat {tape} --value-format hex")).succeeds();
+    let cassette = kafka.cassette_of(1, &[258_i64, -1].map(|number| Record::new(number.to_be_bytes())));
+    assert_eq!(ktape(format!("cat {cassette} --value-format long")).succeeds().lines(), ["258", "-1"]);
+    let hex = ktape(format!("cat {cassette} --value-format hex")).succeeds();
     assert_eq!(hex.lines(), ["0000000000000102", "ffffffffffffffff"]);
 }
 
@@ -36,8 +36,8 @@ fn json_has_the_documented_form() {
 
 #[test]
 fn grep_keeps_the_records_that_match() {
-    let tape = kafka().tape_of(1, &numbered(30, 1));
-    let cat = |flags| ktape(format!("cat {tape} --grep record.*7$ {flags}")).succeeds();
+    let cassette = kafka().cassette_of(1, &numbered(30, 1));
+    let cat = |flags| ktape(format!("cat {cassette} --grep record.*7$ {flags}")).succeeds();
     assert_eq!(cat("").lines(), ["record 7", "record 17", "record 27"]);
     assert_eq!(cat("--max-records 2").lines(), ["record 7", "record 17"]);
 }
@@ -79,8 +79,8 @@ fn output_that_cannot_be_written_is_a_failure() {
 #[test]
 fn control_characters_are_escaped_on_a_terminal_only() {
     let text = "red\x1b[31m bell\x07 csi\u{9b}";
-    let tape = kafka().tape_of(1, &[Record::new(text).keyed(text)]);
-    let cat = |flags| ktape(format!("cat {tape} {flags}"));
+    let cassette = kafka().cassette_of(1, &[Record::new(text).keyed(text)]);
+    let cat = |flags| ktape(format!("cat {cassette} {flags}"));
     assert_eq!(cat("").succeeds().lines(), [text]);
     for flags in ["--print-key", "--format json", "--format raw"] {
         let shown = cat(flags).in_shell("script --quiet --return --command \"${*@Q}\" /dev/null").succeeds();

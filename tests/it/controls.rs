@@ -48,7 +48,7 @@ impl Session {
     #[track_caller]
     fn see(&mut self, text: &str) {
         while !self.unread.contains(text) {
-            let Ok(bytes) = self.screen.recv_timeout(PATIENCE) else { panic!("no {text:?} in:\n{}", self.unread) };
+            let Ok(bytes) = self.screen.recv_timeout(TIMEOUT) else { panic!("no {text:?} in:\n{}", self.unread) };
             self.unread += &String::from_utf8_lossy(&bytes);
         }
         self.unread = self.unread.split_once(text).unwrap().1.to_owned();

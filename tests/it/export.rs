@@ -26,9 +26,9 @@ fn python(script: &str, arguments: &[&str]) -> Vec<u8> {
 }
 
 fn recorded(topic: &str, folder: &Folder) -> String {
-    let tape = folder.path(topic);
-    kafka().ktape(format!("record -t {topic} --until now --cassette {tape}")).succeeds();
-    tape
+    let cassette = folder.path(topic);
+    kafka().ktape(format!("record -t {topic} --until now --cassette {cassette}")).succeeds();
+    cassette
 }
 
 fn topic_like(topic: &str) -> String {
@@ -48,8 +48,9 @@ fn the_awkward_topics_survive_json_lines() {
 fn the_awkward_topics_survive_avro_and_fastavro_agrees() {
     let folder = Folder::new();
     for topic in kafka().all_awkward() {
-        let (tape, file, copy) = (recorded(&topic, &folder), folder.path(&format!("{topic}.avro")), topic_like(&topic));
-        ktape(format!("export {tape} --format avro --output {file}")).succeeds();
+        let (cassette, file, copy) =
+            (recorded(&topic, &folder), folder.path(&format!("{topic}.avro")), topic_like(&topic));
+        ktape(format!("export {cassette} --format avro --output {file}")).succeeds();
         let read = |row: &str| {
             let row: serde_json::Value = serde_json::from_str(row).unwrap();
             assert_eq!(row["topic"], topic);
@@ -81,9 +82,9 @@ fn another_programs_avro_is_sent_if_it_fits_and_refused_by_field_if_not() {
 #[test]
 fn kcrs_own_files_come_back_to_the_byte() {
     for name in ["orders", "empty", "lossy", "header-timestamp"] {
-        let (tape, folder) = (sample(name), Folder::new());
-        ktape(format!("export {tape} --format kcr --output {}", folder.root())).succeeds();
-        let (originals, copies) = (files_under(&tape, ""), files_under(folder.root(), ""));
+        let (cassette, folder) = (sample(name), Folder::new());
+        ktape(format!("export {cassette} --format kcr --output {}", folder.root())).succeeds();
+        let (originals, copies) = (files_under(&cassette, ""), files_under(folder.root(), ""));
         assert_eq!(originals.len(), copies.len());
         for (original, copy) in originals.iter().zip(&copies) {
             assert_eq!(original.file_name(), copy.file_name());
@@ -100,8 +101,9 @@ fn kcrs_own_files_come_back_to_the_byte() {
 #[test]
 fn what_kcr_cannot_hold_is_named_and_left_out() {
     let (folder, records) = (Folder::new(), records_beside("lossy", "source.jsonl"));
-    let (tape, output) = (recorded(&kafka().topic_with("lossy", 1, &records), &folder), folder.path("for-kcr"));
-    let exported = ktape(format!("export {tape} --format kcr --output {output} --json")).fails(3, &["offset 6"]).json();
+    let (cassette, output) = (recorded(&kafka().topic_with("lossy", 1, &records), &folder), folder.path("for-kcr"));
+    let exported =
+        ktape(format!("export {cassette} --format kcr --output {output} --json")).fails(3, &["offset 6"]).json();
     let named = |loss: &serde_json::Value| format!("{}..{} {}", loss["from"], loss["until"], loss["detail"]);
     assert_eq!(
         Vec::from_iter(exported["losses"].as_array().unwrap().iter().map(named)),
@@ -120,25 +122,25 @@ fn what_kcr_cannot_hold_is_named_and_left_out() {
 #[test]
 fn a_topic_named_manifest_gets_files_that_kcr_does_not_pass_over() {
     let (folder, topic) = (Folder::new(), kafka().awkward("manifest"));
-    let (tape, output) = (recorded(&topic, &folder), folder.path("for-kcr"));
-    ktape(format!("export {tape} --format kcr --output {output}")).succeeds();
+    let (cassette, output) = (recorded(&topic, &folder), folder.path("for-kcr"));
+    ktape(format!("export {cassette} --format kcr --output {output}")).succeeds();
     let partition_files = files_under(&output, "-0");
     assert!(!partition_files[0].file_name().unwrap().to_str().unwrap().contains("manifest"));
-    let cat = |tape: &str| ktape(format!("cat {tape} --json")).succeeds().json_lines();
-    assert_eq!((cat(&output), cat(&tape).len()), (cat(&tape), 10));
+    let cat = |cassette: &str| ktape(format!("cat {cassette} --json")).succeeds().json_lines();
+    assert_eq!((cat(&output), cat(&cassette).len()), (cat(&cassette), 10));
 
     // As kcr itself would have named it.
     fs::rename(&partition_files[0], format!("{output}/{topic}-0")).unwrap();
-    assert_eq!(cat(&output), cat(&tape));
+    assert_eq!(cat(&output), cat(&cassette));
 }
 
 #[test]
 fn the_time_in_a_header_reaches_kcrs_timestamp() {
     let records = [Record::new("a").with_header("at", "1234"), Record::new("b")];
     let (folder, topic) = (Folder::new(), kafka().topic_with("timed", 1, &records));
-    let (tape, output) = (folder.path("tape"), folder.path("for-kcr"));
-    kafka().ktape(format!("record -t {topic} --until now --header-timestamp at --cassette {tape}")).succeeds();
-    ktape(format!("export {tape} --format kcr --output {output}")).succeeds().said(&["header at"]);
+    let (cassette, output) = (folder.path("cassette"), folder.path("for-kcr"));
+    kafka().ktape(format!("record -t {topic} --until now --header-timestamp at --cassette {cassette}")).succeeds();
+    ktape(format!("export {cassette} --format kcr --output {output}")).succeeds().said(&["header at"]);
     let lines = ktape(format!("cat {output} --json")).succeeds().json_lines();
     assert_eq!([&lines[0]["timestamp"], &lines[1]["timestamp"]], [1234, EPOCH_MS]);
 }
@@ -148,18 +150,18 @@ fn a_window_goes_through_a_pipe() {
     let (folder, window) = (Folder::new(), format!("{} --partition 1 --from -1s --max-records 7", sample("orders")));
     let avro = ktape(format!("export {window} --format avro --output -")).succeeds().stdout;
     ktape(format!("send --cassette {} --format avro", folder.root())).stdin(avro).succeeds();
-    let cat = |tape: &str| ktape(format!("cat {tape} --print-key --value-format hex")).succeeds().stdout;
+    let cat = |cassette: &str| ktape(format!("cat {cassette} --print-key --value-format hex")).succeeds().stdout;
     assert_eq!(cat(folder.root()), cat(&window));
     assert_eq!(ktape(format!("info {} --json", folder.root())).succeeds().json()["records"], 7);
 }
 
 #[test]
 fn nothing_is_overwritten_and_a_failure_leaves_no_avro_file() {
-    let (tape, folder) = (sample("orders"), Folder::new());
+    let (cassette, folder) = (sample("orders"), Folder::new());
     let taken = folder.write("taken", "precious");
-    ktape(format!("export {tape} --format avro --output {taken}")).fails(1, &["exists"]);
-    ktape(format!("export {tape} --format kcr --output {}", folder.root())).fails(1, &["not empty"]);
-    let on_a_full_disk = ktape(format!("export {tape} --format avro --output {}", folder.path("new.avro")));
+    ktape(format!("export {cassette} --format avro --output {taken}")).fails(1, &["exists"]);
+    ktape(format!("export {cassette} --format kcr --output {}", folder.root())).fails(1, &["not empty"]);
+    let on_a_full_disk = ktape(format!("export {cassette} --format avro --output {}", folder.path("new.avro")));
     on_a_full_disk.with_file_limit(2).fails(1, &["too large"]);
     assert_eq!(files_under(folder.root(), "").len(), 1);
     assert_eq!(fs::read_to_string(taken).unwrap(), "precious");
@@ -176,10 +178,10 @@ fn an_export_to_a_bucket_is_refused_as_it_would_be_held_in_memory() {
 #[test]
 fn kcr_takes_one_topic() {
     let folder = Folder::new();
-    let (tape, output) = (folder.path("tape"), folder.path("for-kcr"));
+    let (cassette, output) = (folder.path("cassette"), folder.path("for-kcr"));
     let lines = "{\"topic\":\"a\",\"value\":\"1\"}\n{\"topic\":\"b\",\"value\":\"2\"}";
-    ktape(format!("send --cassette {tape} --format json")).stdin(lines).succeeds();
-    ktape(format!("export {tape} --format kcr --output {output}")).fails(2, &["--include"]);
-    ktape(format!("export {tape} --include b --format kcr --output {output}")).succeeds();
+    ktape(format!("send --cassette {cassette} --format json")).stdin(lines).succeeds();
+    ktape(format!("export {cassette} --format kcr --output {output}")).fails(2, &["--include"]);
+    ktape(format!("export {cassette} --include b --format kcr --output {output}")).succeeds();
     assert_eq!(ktape(format!("cat {output}")).succeeds().lines(), ["2"]);
 }

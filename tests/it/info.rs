@@ -5,18 +5,18 @@ use std::fs;
 use crate::support::*;
 
 /// A burst, then an hour of silence, then one record.
-fn burst_and_lull() -> (String, Tape) {
+fn burst_and_lull() -> (String, Cassette) {
     let mut records = numbered(500, 3);
     records.push(Record::new("last").at(EPOCH_MS + 3_600_000));
     let topic = kafka().topic_with("rhythm", 4, &records);
-    let tape = kafka().record(&topic);
-    (topic, tape)
+    let cassette = kafka().record(&topic);
+    (topic, cassette)
 }
 
 #[test]
 fn it_shows_what_the_tape_holds_and_when() {
-    let (topic, tape) = burst_and_lull();
-    let info = ktape(format!("info {tape}")).succeeds();
+    let (topic, cassette) = burst_and_lull();
+    let info = ktape(format!("info {cassette}")).succeeds();
     for fact in [&topic, "501", "2024-01-01", "01:00:00"] {
         assert!(info.text().contains(fact), "no {fact} in:\n{}", info.text());
     }
@@ -26,8 +26,8 @@ fn it_shows_what_the_tape_holds_and_when() {
 
 #[test]
 fn json_gives_the_same_facts() {
-    let (topic, tape) = burst_and_lull();
-    let info = ktape(format!("info --cassette {tape} --json")).succeeds().json();
+    let (topic, cassette) = burst_and_lull();
+    let info = ktape(format!("info --cassette {cassette} --json")).succeeds().json();
     assert_eq!((&info["records"], &info["closed"]), (&501.into(), &true.into()));
     assert_eq!((&info["topics"][0]["name"], &info["partitions"]), (&topic.into(), &4.into()));
     assert_eq!(info["topics"][0]["partitions"][0]["until"], 168);
@@ -35,33 +35,33 @@ fn json_gives_the_same_facts() {
 
 #[test]
 fn it_reads_the_seals_alone() {
-    let (_, tape) = burst_and_lull();
-    let before = ktape(format!("info {tape}")).succeeds();
-    for segment in tape.segments() {
+    let (_, cassette) = burst_and_lull();
+    let before = ktape(format!("info {cassette}")).succeeds();
+    for segment in cassette.segments() {
         fs::write(&segment, vec![0; fs::metadata(&segment).unwrap().len() as usize]).unwrap();
     }
-    assert_eq!(ktape(format!("info {tape}")).succeeds().text(), before.text());
+    assert_eq!(ktape(format!("info {cassette}")).succeeds().text(), before.text());
 }
 
 #[test]
 fn tapes_with_no_records_or_no_times_have_an_info() {
     let kafka = kafka();
     for (case, records) in [("empty", 0), ("sparse", 1), ("timestamps", 22)] {
-        let tape = kafka.record(&kafka.awkward(case));
-        assert!(ktape(format!("info {tape}")).succeeds().text().contains(case));
-        assert_eq!(ktape(format!("info {tape} --json")).succeeds().json()["records"], records);
+        let cassette = kafka.record(&kafka.awkward(case));
+        assert!(ktape(format!("info {cassette}")).succeeds().text().contains(case));
+        assert_eq!(ktape(format!("info {cassette} --json")).succeeds().json()["records"], records);
     }
 }
 
 #[test]
 fn unknown_files_and_fields_are_ignored() {
-    let (_, tape) = burst_and_lull();
-    let before = tape.records("");
-    for document in files_under(tape.to_string(), ".json") {
+    let (_, cassette) = burst_and_lull();
+    let before = cassette.records("");
+    for document in files_under(cassette.to_string(), ".json") {
         fs::write(&document, fs::read_to_string(&document).unwrap().replacen('{', r#"{"added_later":[1],"#, 1))
             .unwrap();
         fs::write(document.with_file_name(".DS_Store"), "not ours").unwrap();
     }
-    assert_eq!(ktape(format!("info {tape} --json")).succeeds().json()["records"], 501);
-    assert_same(&tape.records(""), &before);
+    assert_eq!(ktape(format!("info {cassette} --json")).succeeds().json()["records"], 501);
+    assert_same(&cassette.records(""), &before);
 }

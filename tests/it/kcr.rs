@@ -38,7 +38,7 @@ fn line(partition: i32, offset: i64, time_ms: i64, text: &str) -> String {
 }
 
 /// A version 2.0 cassette of the topic `t`, with these partition files.
-fn cassette(files: &[String]) -> Folder {
+fn kcr_cassette(files: &[String]) -> Folder {
     let folder = Folder::new();
     folder.write("t.manifest", format!("---\npartitions:{}\ntopic:t\nversion:2.0", files.len()));
     for (index, file) in files.iter().enumerate() {
@@ -54,10 +54,12 @@ fn column(finished: &Finished, field: &str) -> Vec<Value> {
 #[test]
 fn every_sample_plays_to_its_expected_records() {
     for (name, partitions) in WHOLE_SAMPLES {
-        let (tape, expected) = (sample(name), records_beside(name, "expected.jsonl"));
+        let (cassette, expected) = (sample(name), records_beside(name, "expected.jsonl"));
         for pace in ["--playback-rate -1.0", "--playback-rate=50"] {
             let topic = kafka().topic("kcr", partitions, &[]);
-            kafka().ktape(format!("play --cassette {tape} --topic {topic} {pace} --timestamps original")).succeeds();
+            kafka()
+                .ktape(format!("play --cassette {cassette} --topic {topic} {pace} --timestamps original"))
+                .succeeds();
             assert_same(&kafka().dump(&topic), &expected);
         }
     }
@@ -83,12 +85,13 @@ fn info_needs_no_broker_and_gives_an_empty_cassette_no_dates() {
 #[test]
 fn a_bad_line_is_named_and_the_rest_are_read() {
     let lines = [line(0, 5, 0, "a"), "\n{oops}\n".into(), line(0, 7, 1, "b").replace("62", "6g"), line(0, 8, 2, "c")];
-    let tape = cassette(&[lines.concat()]);
-    let printed = ktape(format!("cat {}", tape.root())).fails(3, &["t-0, line 3", "t-0, line 4: the value is not hex"]);
+    let cassette = kcr_cassette(&[lines.concat()]);
+    let printed =
+        ktape(format!("cat {}", cassette.root())).fails(3, &["t-0, line 3", "t-0, line 4: the value is not hex"]);
     assert_eq!(printed.lines(), ["a", "c"]);
-    assert_eq!(ktape(format!("cat {} --from offset:8", tape.root())).succeeds().lines(), ["c"]);
+    assert_eq!(ktape(format!("cat {} --from offset:8", cassette.root())).succeeds().lines(), ["c"]);
 
-    let junk = cassette(&["not kcr's\n".into()]);
+    let junk = kcr_cassette(&["not kcr's\n".into()]);
     ktape(format!("cat {}", junk.root())).fails(1, &["t-0, line 1", "expected a JSON object"]);
 }
 
@@ -98,12 +101,12 @@ fn lines_keep_their_numbers_and_offsets_across_blocks() {
     let text = |n| if n == 50 { long.clone() } else { format!("{n:3000}") };
     let mut lines: Vec<_> = (0..400).map(|n| line(0, 2 * n, n, &text(n))).collect();
     lines[300] = "{\n".into();
-    let tape = cassette(&[lines.concat()]);
-    let printed = ktape(format!("cat {} --json", tape.root())).fails(3, &["from offset 599", "t-0, line 301"]);
+    let cassette = kcr_cassette(&[lines.concat()]);
+    let printed = ktape(format!("cat {} --json", cassette.root())).fails(3, &["from offset 599", "t-0, line 301"]);
     let kept = || (0..400).filter(|n| *n != 300);
     assert_eq!(column(&printed, "offset"), Vec::from_iter(kept().map(|n| json!(2 * n))));
     assert!(column(&printed, "value") == Vec::from_iter(kept().map(|n| json!(text(n)))));
-    let window = ktape(format!("cat {} --json --from offset:401 --until offset:405", tape.root())).succeeds();
+    let window = ktape(format!("cat {} --json --from offset:401 --until offset:405", cassette.root())).succeeds();
     assert_eq!(column(&window, "offset"), [402, 404]);
 }
 
@@ -111,8 +114,8 @@ fn lines_keep_their_numbers_and_offsets_across_blocks() {
 fn offsets_that_repeat_or_go_back_cost_no_record() {
     let once: String = (0..100).map(|n| line(0, 900 - n % 50, n, &format!("{n:3000}"))).collect();
     let wide = line(1, 1, 0, "near") + &line(1, 1 << 40, 1, "far");
-    let tape = cassette(&[once.repeat(2), wide]);
-    let printed = ktape(format!("cat {} --json", tape.root())).succeeds().said(&["counted from 0 in t-0"]);
+    let cassette = kcr_cassette(&[once.repeat(2), wide]);
+    let printed = ktape(format!("cat {} --json", cassette.root())).succeeds().said(&["counted from 0 in t-0"]);
     assert_eq!(column(&printed, "offset"), Vec::from_iter((0..200_i64).chain([1, 1 << 40])));
     assert!(column(&printed, "value")[..200] == Vec::from_iter((0..200).map(|n| format!("{:3000}", n % 100))));
 }
@@ -120,9 +123,9 @@ fn offsets_that_repeat_or_go_back_cost_no_record() {
 #[test]
 fn a_line_goes_to_the_partition_that_it_names_at_its_own_time() {
     let first = [line(0, 0, 0, "a"), line(1, 9, 20, "y"), line(5, 0, 25, "five"), line(0, 1, 40, "b")].concat();
-    let tape = cassette(&[first, line(1, 0, 10, "x") + &line(1, 1, 30, "z")]);
+    let cassette = kcr_cassette(&[first, line(1, 0, 10, "x") + &line(1, 1, 30, "z")]);
     let topic = kafka().topic("kcr", 3, &[]);
-    kafka().ktape(format!("play --cassette {} --topic {topic}", tape.root())).succeeds();
+    kafka().ktape(format!("play --cassette {} --topic {topic}", cassette.root())).succeeds();
     let played = kafka().dump(&topic);
     assert_eq!(texts(&played), ["a", "b", "x", "y", "z", "five"]);
     assert_eq!(Vec::from_iter(played.iter().map(|record| record.partition)), [0, 0, 1, 1, 1, 2]);
@@ -143,27 +146,28 @@ fn a_missing_manifest_is_never_made_up_for_in_silence() {
 
 #[test]
 fn stray_and_missing_files_are_named_and_do_no_harm() {
-    let tape = cassette(&[line(0, 0, 0, "kept"), String::new()]);
-    fs::remove_file(tape.path("t-1")).unwrap();
+    let cassette = kcr_cassette(&[line(0, 0, 0, "kept"), String::new()]);
+    fs::remove_file(cassette.path("t-1")).unwrap();
     for stray in ["README", "notes-2024", "._t-0", "._t.manifest", "old/t-1"] {
-        tape.write(stray, "version:0.1\n");
+        cassette.write(stray, "version:0.1\n");
     }
-    let printed = ktape(format!("cat {}", tape.root())).succeeds();
+    let printed = ktape(format!("cat {}", cassette.root())).succeeds();
     assert_eq!(printed.said(&["README, notes-2024", "no file for partition 1"]).lines(), ["kept"]);
 }
 
 #[test]
 fn one_timestamp_of_zero_delays_nothing() {
-    let tape = cassette(&[line(0, 0, -EPOCH_MS, "stray") + &line(0, 1, 0, "next")]);
+    let cassette = kcr_cassette(&[line(0, 0, -EPOCH_MS, "stray") + &line(0, 1, 0, "next")]);
     let topic = kafka().topic("kcr", 1, &[]);
-    kafka().ktape(format!("play --cassette {} --topic {topic}", tape.root())).succeeds();
+    kafka().ktape(format!("play --cassette {} --topic {topic}", cassette.root())).succeeds();
     assert_eq!(texts(&kafka().dump(&topic)), ["stray", "next"]);
 }
 
 #[test]
 fn both_spellings_count_plays_and_a_negative_count_plays_nothing() {
-    let (tape, topic) = (sample("lossy"), kafka().topic("kcr", 1, &[]));
-    let play = |flags| kafka().ktape(format!("play --cassette={tape} --topic={topic} --playback-rate -1.0 {flags}"));
+    let (cassette, topic) = (sample("lossy"), kafka().topic("kcr", 1, &[]));
+    let play =
+        |flags| kafka().ktape(format!("play --cassette={cassette} --topic={topic} --playback-rate -1.0 {flags}"));
     for (flags, total) in [("--number-of-plays 2", 12), ("--number-of-runs=3", 30), ("--number-of-plays -1", 30)] {
         play(flags).succeeds();
         assert_eq!(kafka().written(&topic), total, "{flags}");
@@ -174,8 +178,8 @@ fn both_spellings_count_plays_and_a_negative_count_plays_nothing() {
 
 #[test]
 fn a_duration_loops_and_pause_stays_until_ctrl_c() {
-    let (tape, topic) = (sample("lossy"), kafka().topic("kcr", 1, &[]));
-    let line = format!("play --cassette {tape} --topic {topic} --duration 0h0.02m0s --pause");
+    let (cassette, topic) = (sample("lossy"), kafka().topic("kcr", 1, &[]));
+    let line = format!("play --cassette {cassette} --topic {topic} --duration 0h0.02m0s --pause");
     let mut playing = kafka().ktape(line).spawn();
     playing.wait_for_stderr("press Ctrl-C");
     assert!(!playing.has_ended());
@@ -199,10 +203,12 @@ fn recording_keeps_what_kcr_mangles_and_sums_up_at_sigterm() {
     let mut recording = kafka().ktape(format!("record --topic {topic} {flags} --max-records 9")).spawn();
     recording.wait_for_stderr("listening");
     kafka().produce(&topic, &records);
-    let tape = recording.wait().exited(0).text().trim().to_owned();
+    let cassette = recording.wait().exited(0).text().trim().to_owned();
 
     let copy = kafka().topic("copy", 70, &[]);
-    kafka().ktape(format!("play --cassette {tape} --topic {copy} --playback-rate 0 --timestamps original")).succeeds();
+    kafka()
+        .ktape(format!("play --cassette {cassette} --topic {copy} --playback-rate 0 --timestamps original"))
+        .succeeds();
     assert_same(&kafka().dump(&copy), &records);
 
     let mut idle = kafka().ktape(format!("record --topic {topic} {flags}")).spawn();

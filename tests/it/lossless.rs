@@ -10,11 +10,11 @@ use crate::support::*;
 fn assert_survives(topic: &str) {
     eprintln!("{topic}");
     let kafka = kafka();
-    let (source, partitions, tape) = (kafka.dump(topic), kafka.partitions(topic).len(), kafka.record(topic));
-    assert_same(&kafka.played(&tape, partitions, EXACTLY), &source);
-    let paced = kafka.played(&tape, partitions, "--playback-rate 200 --max-gap 50ms");
+    let (source, partitions, cassette) = (kafka.dump(topic), kafka.partitions(topic).len(), kafka.record(topic));
+    assert_same(&kafka.played(&cassette, partitions, EXACTLY), &source);
+    let paced = kafka.played(&cassette, partitions, "--playback-rate 200 --max-gap 50ms");
     assert_same(&without_timestamps(&paced), &without_timestamps(&source));
-    assert_same(&tape.records(""), &source);
+    assert_same(&cassette.records(""), &source);
 }
 
 #[test]
@@ -26,15 +26,15 @@ fn every_awkward_topic_survives() {
 
 #[test]
 fn kafkas_dump_log_reads_every_segment() {
-    let (kafka, tape) = (kafka(), Tape::blank());
+    let (kafka, cassette) = (kafka(), Cassette::blank());
     let topics = kafka.all_awkward();
-    kafka.ktape(format!("record -t {} --until now --cassette {tape}", topics.join(" -t "))).succeeds();
-    let packed = files_under(tape.to_string(), ".log.zst");
+    kafka.ktape(format!("record -t {} --until now --cassette {cassette}", topics.join(" -t "))).succeeds();
+    let packed = files_under(cassette.to_string(), ".log.zst");
     assert!(!packed.is_empty(), "uncompressed batches are stored compressed");
     output_of(Command::new("zstd").args(["-d", "-q"]).args(packed));
 
     let segments: Vec<_> =
-        files_under(tape.to_string(), ".log").iter().map(|path| path.display().to_string()).collect();
+        files_under(cassette.to_string(), ".log").iter().map(|path| path.display().to_string()).collect();
     let mut dump_log = Command::new(project_path("tools/kafka"));
     dump_log.args(["tool", "dump-log", "--deep-iteration", "--files", &segments.join(",")]);
     let report = String::from_utf8(output_of(&mut dump_log)).unwrap();
@@ -133,10 +133,10 @@ fn a_record_that_fits_its_topic_only_when_compressed_survives() {
     let (source, large) = (kafka.topic("squeezed", 1, &[]), Record::new(vec![b'x'; 3_000_000]).at(EPOCH_MS + 5));
     let records = [Record::new("small"), large, Record::new("small").at(EPOCH_MS + 10)];
     kafka.writer(&source, &["compression.type=gzip", "batch.size=8000000"]).batch(&records);
-    let tape = kafka.record(&source);
+    let cassette = kafka.record(&source);
     for flags in [EXACTLY, "--timestamps original", "--timestamps original --partitioning key"] {
         let target = kafka.topic("target", 1, &[]);
-        kafka.ktape(format!("play {tape} -t {target} {flags}")).succeeds();
+        kafka.ktape(format!("play {cassette} -t {target} {flags}")).succeeds();
         assert_same(&kafka.dump(&target), &records);
     }
 }

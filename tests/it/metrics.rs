@@ -36,8 +36,8 @@ fn scrape(address: &str) -> BTreeMap<String, f64> {
 
 #[test]
 fn a_paused_play_still_serves_its_figures() {
-    let (tape, topic) = (sample("orders"), kafka().topic("metrics", 4, &[]));
-    let line = format!("play {tape} -t {topic} --playback-rate 10 --pause --json --metrics-address 127.0.0.1:0");
+    let (cassette, topic) = (sample("orders"), kafka().topic("metrics", 4, &[]));
+    let line = format!("play {cassette} -t {topic} --playback-rate 10 --pause --json --metrics-address 127.0.0.1:0");
     let mut playing = kafka().ktape(line).spawn();
     let address = address_of(&mut playing);
     playing.wait_for_stderr("press Ctrl-C");
@@ -77,8 +77,8 @@ fn a_recording_serves_its_figures_as_it_goes() {
 
 #[test]
 fn an_address_that_cannot_be_served_stops_the_verb() {
-    let (tape, taken) = (sample("orders"), Server::start(|_| {}));
-    ktape(format!("cat {tape} --metrics-address 9464")).fails(2, &["HOST:PORT"]);
-    let refused = ktape(format!("cat {tape} --metrics-address {}", taken.address())).fails(1, &["in use"]);
+    let (cassette, taken) = (sample("orders"), Server::start(|_| {}));
+    ktape(format!("cat {cassette} --metrics-address 9464")).fails(2, &["HOST:PORT"]);
+    let refused = ktape(format!("cat {cassette} --metrics-address {}", taken.address())).fails(1, &["in use"]);
     assert!(refused.stdout.is_empty());
 }

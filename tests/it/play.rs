@@ -11,10 +11,10 @@ fn timed(times_ms: &[i64]) -> Vec<Record> {
 
 /// Asserts that the broker got one record for each of these times after the start, and none sooner.
 #[track_caller]
-fn assert_not_early(tape: &Tape, flags: &str, due_ms: &[i64]) {
+fn assert_not_early(cassette: &Cassette, flags: &str, due_ms: &[i64]) {
     let kafka = kafka();
     let (target, start) = (kafka.topic("target", 2, &[APPEND_TIME]), now_ms());
-    kafka.ktape(format!("play {tape} -t {target} {flags}")).succeeds();
+    kafka.ktape(format!("play {cassette} -t {target} {flags}")).succeeds();
     let mut arrivals: Vec<_> = kafka.dump(&target).iter().map(|record| record.timestamp - start).collect();
     arrivals.sort();
     assert_eq!(arrivals.len(), due_ms.len());
@@ -23,50 +23,50 @@ fn assert_not_early(tape: &Tape, flags: &str, due_ms: &[i64]) {
 
 #[test]
 fn records_wait_for_their_time_at_any_rate() {
-    let tape = kafka().tape_of(2, &timed(&[0, 100, 600, 1000]));
-    assert_not_early(&tape, "", &[0, 100, 600, 1000]);
-    assert_not_early(&tape, "--playback-rate 0.5", &[0, 200, 1200, 2000]);
-    assert_not_early(&tape, "--records-per-second 2", &[0, 500, 1000, 1500]);
+    let cassette = kafka().cassette_of(2, &timed(&[0, 100, 600, 1000]));
+    assert_not_early(&cassette, "", &[0, 100, 600, 1000]);
+    assert_not_early(&cassette, "--playback-rate 0.5", &[0, 200, 1200, 2000]);
+    assert_not_early(&cassette, "--records-per-second 2", &[0, 500, 1000, 1500]);
 }
 
 #[test]
 fn hours_of_tape_pass_in_a_moment_when_asked() {
     const HOUR: i64 = 3_600_000;
-    let tape = kafka().tape_of(2, &timed(&[0, HOUR, 2 * HOUR]));
-    assert_not_early(&tape, "--playback-rate 7200", &[0, 500, 1000]);
-    assert_not_early(&tape, "--max-gap 400ms", &[0, 400, 800]);
-    assert_not_early(&tape, "--playback-rate -1", &[0, 0, 0]);
-    assert_not_early(&tape, "--records-per-second 1000", &[0, 1, 2]);
+    let cassette = kafka().cassette_of(2, &timed(&[0, HOUR, 2 * HOUR]));
+    assert_not_early(&cassette, "--playback-rate 7200", &[0, 500, 1000]);
+    assert_not_early(&cassette, "--max-gap 400ms", &[0, 400, 800]);
+    assert_not_early(&cassette, "--playback-rate -1", &[0, 0, 0]);
+    assert_not_early(&cassette, "--records-per-second 1000", &[0, 1, 2]);
 }
 
 #[test]
 fn loops_are_spaced_by_the_mean_gap_or_a_second() {
     assert_not_early(
-        &kafka().tape_of(2, &timed(&[0, 100, 600])),
+        &kafka().cassette_of(2, &timed(&[0, 100, 600])),
         "--number-of-runs 2",
         &[0, 100, 600, 900, 1000, 1500],
     );
-    assert_not_early(&kafka().tape_of(2, &timed(&[0])), "--number-of-runs 2", &[0, 1000]);
+    assert_not_early(&kafka().cassette_of(2, &timed(&[0])), "--number-of-runs 2", &[0, 1000]);
 }
 
 #[test]
 fn playing_twice_gives_every_record_twice() {
     let kafka = kafka();
     let source = kafka.awkward("transactions");
-    let (tape, target, once) = (kafka.record(&source), kafka.topic("twice", 3, &[]), kafka.dump(&source));
+    let (cassette, target, once) = (kafka.record(&source), kafka.topic("twice", 3, &[]), kafka.dump(&source));
     for _ in 0..2 {
-        kafka.ktape(format!("play --cassette {tape} --topic {target} {EXACTLY}")).succeeds();
+        kafka.ktape(format!("play --cassette {cassette} --topic {target} {EXACTLY}")).succeeds();
     }
     let times = |count| vec![once.clone(); count].concat();
     assert_same(&kafka.dump(&target), &times(2));
-    assert_same(&kafka.played(&tape, 3, &format!("{EXACTLY} --number-of-runs 7")), &times(7));
+    assert_same(&kafka.played(&cassette, 3, &format!("{EXACTLY} --number-of-runs 7")), &times(7));
 }
 
 #[test]
 fn endless_play_ends_cleanly_at_a_signal_and_counts_what_it_sent() {
     let (kafka, records) = (kafka(), numbered(10, 1));
-    let (tape, target) = (kafka.tape_of(1, &records), kafka.topic("endless", 1, &[]));
-    let mut player = kafka.ktape(format!("play {tape} -t {target} --number-of-runs 0 --json")).spawn();
+    let (cassette, target) = (kafka.cassette_of(1, &records), kafka.topic("endless", 1, &[]));
+    let mut player = kafka.ktape(format!("play {cassette} -t {target} --number-of-runs 0 --json")).spawn();
     player.wait_until("a third run", |_| kafka.written(&target) > 20);
     let summary = player.stop(Signal::TERM).exited(0).json();
     let played = kafka.dump(&target);
@@ -77,9 +77,9 @@ fn endless_play_ends_cleanly_at_a_signal_and_counts_what_it_sent() {
 #[test]
 fn a_duration_loops_a_short_tape_and_cuts_a_long_one() {
     let (kafka, start) = (kafka(), now_ms());
-    assert!(kafka.played(&kafka.tape_of(2, &timed(&[0, 1])), 2, "--duration 2s").len() > 2);
+    assert!(kafka.played(&kafka.cassette_of(2, &timed(&[0, 1])), 2, "--duration 2s").len() > 2);
     assert!(now_ms() - start >= 2000);
-    assert_eq!(kafka.played(&kafka.tape_of(2, &timed(&[0, 3_600_000])), 2, "--duration 1s").len(), 1);
+    assert_eq!(kafka.played(&kafka.cassette_of(2, &timed(&[0, 3_600_000])), 2, "--duration 1s").len(), 1);
 }
 
 #[test]
@@ -91,8 +91,8 @@ fn looping_an_empty_tape_ends() {
 #[test]
 fn an_interrupted_play_exits_130() {
     let kafka = kafka();
-    let (tape, target) = (kafka.tape_of(2, &timed(&[0, 3_600_000])), kafka.topic("target", 2, &[]));
-    let mut player = kafka.ktape(format!("play {tape} -t {target}")).spawn();
+    let (cassette, target) = (kafka.cassette_of(2, &timed(&[0, 3_600_000])), kafka.topic("target", 2, &[]));
+    let mut player = kafka.ktape(format!("play {cassette} -t {target}")).spawn();
     player.wait_until("the first record", |_| kafka.written(&target) == 1);
     player.stop(Signal::INT).exited(130);
     assert_eq!(kafka.written(&target), 1);
@@ -101,9 +101,10 @@ fn an_interrupted_play_exits_130() {
 #[test]
 fn falling_behind_by_more_than_max_lag_exits_4() {
     let kafka = kafka();
-    let (tape, target, proxy) = (kafka.tape_of(1, &numbered(100, 1)), kafka.topic("target", 1, &[]), kafka.proxy());
+    let (cassette, target, proxy) =
+        (kafka.cassette_of(1, &numbered(100, 1)), kafka.topic("target", 1, &[]), kafka.proxy());
     proxy.always(ApiKey::Produce, Fault::Delay(std::time::Duration::from_millis(700)));
-    proxy.ktape(format!("play {tape} -t {target} --number-of-runs 0 --max-lag 200ms")).fails(4, &["behind"]);
+    proxy.ktape(format!("play {cassette} -t {target} --number-of-runs 0 --max-lag 200ms")).fails(4, &["behind"]);
 }
 
 #[test]
@@ -111,8 +112,8 @@ fn records_are_stamped_with_the_time_of_sending() {
     let kafka = kafka();
     for (case, flags) in [("timestamps", "--playback-rate 0"), ("codec-zstd", "--playback-rate 20")] {
         let source = kafka.awkward(case);
-        let (tape, start) = (kafka.record(&source), now_ms());
-        let played = kafka.played(&tape, 4, flags);
+        let (cassette, start) = (kafka.record(&source), now_ms());
+        let played = kafka.played(&cassette, 4, flags);
         let sending = start - 1000..=now_ms();
         assert_eq!(played.iter().find(|record| !sending.contains(&record.timestamp)), None);
         assert_same(&without_timestamps(&played), &without_timestamps(&kafka.dump(&source)));
@@ -122,7 +123,7 @@ fn records_are_stamped_with_the_time_of_sending() {
 #[test]
 fn a_record_goes_to_its_partition_modulo_the_targets_count() {
     let (kafka, records) = (kafka(), numbered(500, 5));
-    let played = kafka.played(&kafka.tape_of(5, &records), 2, EXACTLY);
+    let played = kafka.played(&kafka.cassette_of(5, &records), 2, EXACTLY);
     assert_eq!(played.len(), 500);
     for source in 0..5 {
         let from_source = |record: &&Record| (record.timestamp - EPOCH_MS) % 5 == i64::from(source);
@@ -138,18 +139,18 @@ fn partitioning_by_key_agrees_with_java() {
     records.extend(kafka.dump(&kafka.awkward("binary-keys")).into_iter().map(|record| record.in_partition(0)));
     records.push(Record::new("the empty key is hashed too").keyed(""));
     let by_key: Vec<_> = records.iter().map(|record| record.clone().in_partition(Record::BY_KEY)).collect();
-    let played = kafka.played(&kafka.tape_of(1, &records), 7, &format!("{EXACTLY} --partitioning key"));
+    let played = kafka.played(&kafka.cassette_of(1, &records), 7, &format!("{EXACTLY} --partitioning key"));
     assert_same(&played, &kafka.dump(&kafka.topic_with("java", 7, &by_key)));
 }
 
 #[test]
 fn topic_maps_rename_one_by_one_or_all_at_once() {
-    let (kafka, tape) = (kafka(), Tape::blank());
+    let (kafka, cassette) = (kafka(), Cassette::blank());
     let (first, second) = (kafka.awkward("headers"), kafka.awkward("null-vs-empty"));
-    kafka.ktape(format!("record -t {first} -t {second} --until now --cassette {tape}")).succeeds();
+    kafka.ktape(format!("record -t {first} -t {second} --until now --cassette {cassette}")).succeeds();
     let (own, prefix) = (unique("own"), unique("staging"));
     let maps = format!("--topic-map *={prefix}.* --topic-map {first}={own}");
-    kafka.ktape(format!("play {tape} {maps} {EXACTLY} --create-topic --topic-config retention.ms=-1")).succeeds();
+    kafka.ktape(format!("play {cassette} {maps} {EXACTLY} --create-topic --topic-config retention.ms=-1")).succeeds();
     assert_same(&kafka.dump(&own), &kafka.dump(&first));
     assert_same(&kafka.dump(&format!("{prefix}.{second}")), &kafka.dump(&second));
     assert!(!kafka.has_topic(&format!("{prefix}.{first}")));
@@ -158,12 +159,12 @@ fn topic_maps_rename_one_by_one_or_all_at_once() {
 #[test]
 fn a_created_topic_has_the_tapes_partitions_unless_told_otherwise() {
     let kafka = kafka();
-    let (tape, same, other) = (kafka.record(&kafka.awkward("sparse")), unique("same"), unique("other"));
-    kafka.ktape(format!("play {tape} -t {same} --create-topic")).succeeds();
+    let (cassette, same, other) = (kafka.record(&kafka.awkward("sparse")), unique("same"), unique("other"));
+    kafka.ktape(format!("play {cassette} -t {same} --create-topic")).succeeds();
     assert_eq!(kafka.partitions(&same).len(), 6);
     let create = "--create-topic --partitions 2 --replication-factor 1 --topic-config segment.ms=123456";
     for _ in 0..2 {
-        kafka.ktape(format!("play {tape} -t {other} {create}")).succeeds();
+        kafka.ktape(format!("play {cassette} -t {other} {create}")).succeeds();
     }
     assert_eq!((kafka.partitions(&other).len(), kafka.written(&other)), (2, 2));
     assert_eq!(kafka.settings(&other)["segment.ms"], "123456");
@@ -191,10 +192,11 @@ fn batches_still_fit_when_the_target_unpacks_them() {
 #[test]
 fn a_dry_run_changes_nothing() {
     let kafka = kafka();
-    let (tape, missing, empty) = (kafka.tape_of(1, &numbered(42, 1)), unique("missing"), kafka.topic("empty", 1, &[]));
-    let plan = kafka.ktape(format!("play {tape} -t {missing} --create-topic --dry-run")).succeeds();
+    let (cassette, missing, empty) =
+        (kafka.cassette_of(1, &numbered(42, 1)), unique("missing"), kafka.topic("empty", 1, &[]));
+    let plan = kafka.ktape(format!("play {cassette} -t {missing} --create-topic --dry-run")).succeeds();
     assert!(plan.text().contains(&missing) && plan.text().contains("42 records"), "{}", plan.text());
-    kafka.ktape(format!("play {tape} -t {empty} --dry-run")).succeeds();
+    kafka.ktape(format!("play {cassette} -t {empty} --dry-run")).succeeds();
     assert!(!kafka.has_topic(&missing));
     assert_eq!(kafka.written(&empty), 0);
 }
@@ -216,7 +218,7 @@ fn a_wait_of_over_a_day_is_refused_before_anything_is_sent() {
     let kafka = kafka();
     let target = kafka.topic("target", 2, &[]);
     for (times, rate) in [([0, 1, 2 + DAY], "1"), ([0, 1, DAY / 20], "0.01")] {
-        let line = format!("play {} -t {target} --playback-rate {rate}", kafka.tape_of(2, &timed(&times)));
+        let line = format!("play {} -t {target} --playback-rate {rate}", kafka.cassette_of(2, &timed(&times)));
         kafka.ktape(line).fails(1, &["--max-gap"]);
     }
     assert_eq!(kafka.written(&target), 0);
@@ -225,14 +227,14 @@ fn a_wait_of_over_a_day_is_refused_before_anything_is_sent() {
 #[test]
 fn original_timestamps_are_refused_where_they_would_not_last() {
     let kafka = kafka();
-    let tape = kafka.tape_of(1, &numbered(5, 1));
+    let cassette = kafka.cassette_of(1, &numbered(5, 1));
     for setting in ["retention.ms=604800000", APPEND_TIME, "message.timestamp.before.max.ms=3600000"] {
         let (existing, missing) = (kafka.topic("target", 1, &[setting]), unique("missing"));
         let key = setting.split('=').next().unwrap();
-        kafka.ktape(format!("play {tape} -t {existing} {EXACTLY}")).fails(1, &[key]);
+        kafka.ktape(format!("play {cassette} -t {existing} {EXACTLY}")).fails(1, &[key]);
         assert_eq!(kafka.written(&existing), 0);
         let create = format!("--create-topic --topic-config retention.ms=-1 --topic-config {setting}");
-        kafka.ktape(format!("play {tape} -t {missing} {EXACTLY} {create}")).fails(1, &[key, "--topic-config"]);
+        kafka.ktape(format!("play {cassette} -t {missing} {EXACTLY} {create}")).fails(1, &[key, "--topic-config"]);
         assert!(!kafka.has_topic(&missing));
     }
 }

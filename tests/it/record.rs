@@ -9,13 +9,13 @@ use crate::support::*;
 fn by_default_it_records_from_the_end_until_a_signal() {
     let (kafka, records) = (kafka(), numbered(60, 3));
     for signal in [Signal::INT, Signal::TERM] {
-        let (topic, tape) = (kafka.topic_with("live", 3, &records[..30]), Tape::blank());
-        let mut recorder = kafka.ktape(format!("record --topic {topic} --cassette {tape}")).spawn();
+        let (topic, cassette) = (kafka.topic_with("live", 3, &records[..30]), Cassette::blank());
+        let mut recorder = kafka.ktape(format!("record --topic {topic} --cassette {cassette}")).spawn();
         recorder.wait_for_stderr("listening");
         kafka.produce(&topic, &records[30..]);
-        recorder.wait_until("the records are on disk", |_| tape.records("").len() == 30);
-        assert_eq!(recorder.stop(signal).exited(0).lines(), [tape.to_string()]);
-        assert_same(&tape.records(""), &records[30..]);
+        recorder.wait_until("the records are on disk", |_| cassette.records("").len() == 30);
+        assert_eq!(recorder.stop(signal).exited(0).lines(), [cassette.to_string()]);
+        assert_same(&cassette.records(""), &records[30..]);
     }
 }
 
@@ -44,85 +44,85 @@ fn recordings_that_start_in_the_same_second_get_their_own_cassettes() {
 
 #[test]
 fn a_duration_ends_the_recording_after_that_much_wall_time() {
-    let (kafka, tape) = (kafka(), Tape::blank());
+    let (kafka, cassette) = (kafka(), Cassette::blank());
     let (topic, start) = (kafka.topic("idle", 2, &[]), now_ms());
-    kafka.ktape(format!("record -t {topic} --duration 0h0m1.2s --cassette {tape}")).succeeds();
+    kafka.ktape(format!("record -t {topic} --duration 0h0m1.2s --cassette {cassette}")).succeeds();
     assert!(now_ms() - start >= 1200);
-    assert_eq!(tape.records(""), []);
+    assert_eq!(cassette.records(""), []);
 }
 
 #[test]
 fn several_topics_share_a_cassette() {
-    let (kafka, tape, records) = (kafka(), Tape::blank(), numbered(30, 2));
+    let (kafka, cassette, records) = (kafka(), Cassette::blank(), numbered(30, 2));
     let (first, second) = (kafka.topic_with("first", 2, &records[..10]), kafka.topic_with("second", 3, &records[10..]));
-    let line = format!("record -t {first} -t {second} -t {first} --until now --cassette {tape} --json");
+    let line = format!("record -t {first} -t {second} -t {first} --until now --cassette {cassette} --json");
     assert_eq!(kafka.ktape(line).succeeds().json()["records"], 30);
-    assert_same(&tape.records(&format!("--include {first}")), &records[..10]);
-    assert_same(&tape.records(&format!("--exclude {first}")), &records[10..]);
+    assert_same(&cassette.records(&format!("--include {first}")), &records[..10]);
+    assert_same(&cassette.records(&format!("--exclude {first}")), &records[10..]);
 }
 
 #[test]
 fn what_lies_behind_an_open_transaction_is_left_for_the_next_run() {
-    let (kafka, tape, records) = (kafka(), Tape::blank(), numbered(30, 1));
+    let (kafka, cassette, records) = (kafka(), Cassette::blank(), numbered(30, 1));
     let topic = kafka.topic_with("open", 1, &records[..10]);
     let mut writer = kafka.writer(&topic, &[&format!("transactional.id={topic}"), "transaction.timeout.ms=600000"]);
     writer.batch(&records[10..20]);
     kafka.produce(&topic, &records[20..]);
-    let line = format!("record -t {topic} --until now --cassette {tape}");
+    let line = format!("record -t {topic} --until now --cassette {cassette}");
     kafka.ktape(&line).succeeds().said(&["transaction"]);
-    assert_same(&tape.records(""), &records[..10]);
+    assert_same(&cassette.records(""), &records[..10]);
     writer.commit();
     kafka.ktape(&line).succeeds();
-    assert_same(&tape.records(""), &records);
+    assert_same(&cassette.records(""), &records);
 }
 
 #[test]
 fn an_idle_partition_remembers_where_it_started_across_a_crash() {
-    let (kafka, tape, records) = (kafka(), Tape::blank(), numbered(20, 2));
+    let (kafka, cassette, records) = (kafka(), Cassette::blank(), numbered(20, 2));
     let topic = kafka.topic_with("idle", 2, &records[..10]);
-    let mut recorder = kafka.ktape(format!("record -t {topic} --cassette {tape}")).spawn();
+    let mut recorder = kafka.ktape(format!("record -t {topic} --cassette {cassette}")).spawn();
     recorder.wait_for_stderr("listening");
     recorder.stop(Signal::KILL);
     kafka.produce(&topic, &records[10..]);
-    kafka.ktape(format!("record -t {topic} --until now --cassette {tape}")).succeeds();
-    assert_same(&tape.records(""), &records[10..]);
+    kafka.ktape(format!("record -t {topic} --until now --cassette {cassette}")).succeeds();
+    assert_same(&cassette.records(""), &records[10..]);
 }
 
 #[test]
 fn a_killed_recorder_leaves_a_cassette_that_plays_and_says_it_was_not_closed() {
-    let (kafka, tape, records) = (kafka(), Tape::blank(), numbered(300, 3));
+    let (kafka, cassette, records) = (kafka(), Cassette::blank(), numbered(300, 3));
     let topic = kafka.topic_with("killed", 3, &records);
-    let mut recorder = kafka.ktape(format!("record -t {topic} --from beginning --cassette {tape}")).spawn();
+    let mut recorder = kafka.ktape(format!("record -t {topic} --from beginning --cassette {cassette}")).spawn();
     recorder.wait_for_stderr("listening");
-    recorder.wait_until("the records are on disk", |_| tape.records("").len() == 300);
+    recorder.wait_until("the records are on disk", |_| cassette.records("").len() == 300);
     recorder.stop(Signal::KILL);
-    assert_eq!(ktape(format!("info {tape} --json")).succeeds().json()["closed"], false);
-    ktape(format!("cat {tape}")).succeeds().said(&["not closed"]);
-    assert_same(&kafka.played(&tape, 3, EXACTLY), &records);
+    assert_eq!(ktape(format!("info {cassette} --json")).succeeds().json()["closed"], false);
+    ktape(format!("cat {cassette}")).succeeds().said(&["not closed"]);
+    assert_same(&kafka.played(&cassette, 3, EXACTLY), &records);
 }
 
 #[test]
 fn an_interrupted_bounded_recording_exits_130_and_can_be_finished() {
-    let (kafka, tape) = (kafka(), Tape::blank());
+    let (kafka, cassette) = (kafka(), Cassette::blank());
     let (topic, proxy) = (kafka.awkward("codec-lz4"), kafka.proxy());
     proxy.once(ApiKey::Fetch, 2, Fault::Stall);
-    let line = format!("record -t {topic} --until now --cassette {tape} -X fetch.max.bytes=1");
+    let line = format!("record -t {topic} --until now --cassette {cassette} -X fetch.max.bytes=1");
     let mut recorder = proxy.ktape(&line).spawn();
     recorder.wait_until("the stall", |_| proxy.faults() == 1);
     recorder.stop(Signal::INT).exited(130);
-    assert!(tape.records("").len() < 1500);
+    assert!(cassette.records("").len() < 1500);
     kafka.ktape(&line).succeeds();
-    assert_same(&tape.records(""), &kafka.dump(&topic));
+    assert_same(&cassette.records(""), &kafka.dump(&topic));
 }
 
 #[test]
 fn files_are_for_their_owner_only() {
-    let (kafka, tape) = (kafka(), Tape::blank());
-    let line = format!("record -t {} --until now --cassette {tape}", kafka.awkward("mixed-codecs"));
+    let (kafka, cassette) = (kafka(), Cassette::blank());
+    let line = format!("record -t {} --until now --cassette {cassette}", kafka.awkward("mixed-codecs"));
     kafka.ktape(line).in_shell("umask 0; \"$@\"").succeeds();
-    let files = files_under(tape.to_string(), "");
+    let files = files_under(cassette.to_string(), "");
     assert!(files.len() >= 4);
-    for path in files.iter().flat_map(|file| file.ancestors()).filter(|path| path.starts_with(tape.to_string())) {
+    for path in files.iter().flat_map(|file| file.ancestors()).filter(|path| path.starts_with(cassette.to_string())) {
         assert_eq!(fs::metadata(path).unwrap().permissions().mode() & 0o077, 0, "{}", path.display());
     }
 }
@@ -134,15 +134,15 @@ fn compressed_batches_are_stored_as_the_broker_holds_them() {
     let records = numbered(6000, 1);
     kafka.writer(&topic, &["compression.type=lz4"]).batch(&records[..3000]).batch(&records[3000..]);
     let at_the_broker = format!("{}/1/data/{topic}-0/{:020}.log", variable("KAFKA_DIR"), 0);
-    let tape = kafka.record(&topic);
-    assert!(fs::read(&tape.segments()[0]).unwrap() == fs::read(at_the_broker).unwrap());
+    let cassette = kafka.record(&topic);
+    assert!(fs::read(&cassette.segments()[0]).unwrap() == fs::read(at_the_broker).unwrap());
 }
 
 #[test]
 fn many_partitions_need_few_open_files() {
-    let (kafka, tape) = (kafka(), Tape::blank());
+    let (kafka, cassette) = (kafka(), Cassette::blank());
     let (topic, few_files) = (kafka.awkward("many-partitions"), "ulimit -n 150; \"$@\"");
-    kafka.ktape(format!("record -t {topic} --until now --cassette {tape}")).in_shell(few_files).succeeds();
-    let printed = ktape(format!("cat {tape} --format json")).in_shell(few_files).succeeds();
+    kafka.ktape(format!("record -t {topic} --until now --cassette {cassette}")).in_shell(few_files).succeeds();
+    let printed = ktape(format!("cat {cassette} --format json")).in_shell(few_files).succeeds();
     assert_same(&printed.records(), &kafka.dump(&topic));
 }

@@ -262,7 +262,7 @@ fn librdkafka_connects_with_the_same_settings() {
         format!("bootstrap.servers={} security.protocol=SSL {trust} {key}", variable("KAFKA_MTLS")),
         format!("bootstrap.servers={} security.protocol=SASL_SSL {trust} {login}", variable("KAFKA_SASL_SSL")),
     ] {
-        assert_eq!(librdkafka_client(&pairs).fetch_watermarks(&TOPIC, 0, PATIENCE).unwrap(), (0, 1));
+        assert_eq!(librdkafka_client(&pairs).fetch_watermarks(&TOPIC, 0, TIMEOUT).unwrap(), (0, 1));
     }
 }
 
@@ -294,10 +294,10 @@ fn a_recording_outlives_several_sessions() {
     let session = Duration::from_millis(variable("KAFKA_REAUTH_MS").parse().unwrap());
     assert!(!session.is_zero(), "the cluster's sessions must expire");
     let (kafka, folder) = (kafka(), Folder::new());
-    let (topic, tape) = (kafka.topic("sessions", 1, &[]), folder.path("tape"));
+    let (topic, cassette) = (kafka.topic("sessions", 1, &[]), folder.path("cassette"));
     let secured = format!("{} -X ssl.ca.location={}", login("SASL_SSL", "SCRAM-SHA-256", &password()), store("ca.pem"));
     let mut recorder =
-        Ktape::at(&variable("KAFKA_SASL_SSL"), format!("{secured} record -t {topic} --cassette {tape}")).spawn();
+        Ktape::at(&variable("KAFKA_SASL_SSL"), format!("{secured} record -t {topic} --cassette {cassette}")).spawn();
     recorder.wait_for_stderr("listening");
     let mut sender = Ktape::at(&variable("KAFKA_SASL_SSL"), format!("send -t {topic} {secured}")).spawn();
 
@@ -310,9 +310,9 @@ fn a_recording_outlives_several_sessions() {
     }
     sender.close_stdin();
     sender.wait().exited(0);
-    wait_until("the last record", || ktape(format!("cat {tape}")).run().text() == expected);
+    wait_until("the last record", || ktape(format!("cat {cassette}")).run().text() == expected);
     recorder.stop(Signal::INT).exited(0);
-    for file in files_under(&tape, "") {
+    for file in files_under(&cassette, "") {
         assert!(!String::from_utf8_lossy(&fs::read(&file).unwrap()).contains(&password()), "{file:?}");
     }
 }

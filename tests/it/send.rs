@@ -23,18 +23,18 @@ fn text_reads_the_same_however_it_was_saved() {
         let utf16: Vec<_> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
         let texts_as_saved = [clean.replace('\n', "\r\n"), format!("\u{feff}{clean}"), clean.trim_end().to_owned()];
         for saved in texts_as_saved.map(String::into_bytes).into_iter().chain([utf16]) {
-            let tape = Tape::blank();
-            ktape(format!("send --cassette {tape} --format {format}")).stdin(saved).succeeds();
-            assert_eq!(texts(&tape.records("")), ["één", "two"]);
+            let cassette = Cassette::blank();
+            ktape(format!("send --cassette {cassette} --format {format}")).stdin(saved).succeeds();
+            assert_eq!(texts(&cassette.records("")), ["één", "two"]);
         }
     }
 }
 
 #[test]
 fn lines_that_are_not_utf8_are_sent_as_they_are() {
-    let tape = Tape::blank();
-    ktape(format!("send --cassette {tape}")).stdin(b"caf\xe9\n\x00\xff\n").succeeds();
-    assert_eq!(ktape(format!("cat {tape}")).succeeds().stdout, b"caf\xe9\n\x00\xff\n");
+    let cassette = Cassette::blank();
+    ktape(format!("send --cassette {cassette}")).stdin(b"caf\xe9\n\x00\xff\n").succeeds();
+    assert_eq!(ktape(format!("cat {cassette}")).succeeds().stdout, b"caf\xe9\n\x00\xff\n");
 }
 
 #[test]
@@ -50,14 +50,14 @@ fn keys_are_split_off_and_hashed_as_java_does() {
 
 #[test]
 fn json_lines_need_only_a_value_and_keep_their_times_on_a_cassette() {
-    let (kafka, folder, tape) = (kafka(), Folder::new(), Tape::blank());
+    let (kafka, folder, cassette) = (kafka(), Folder::new(), Cassette::blank());
     let lines = r#"{"partition":2,"timestamp":1704067200000,"key":"k","value":null,"headers":[["h",{"base64":"/w=="}]]}
 {"partition":0,"timestamp":1704067200001,"value":"plain"}"#;
     let file = folder.write("fixture.JSONL", lines);
     let tombstone = Record { value: None, ..Record::new("").keyed("k").in_partition(2).with_header("h", [255]) };
     let expected = [tombstone, Record::new("plain").at(EPOCH_MS + 1)];
-    ktape(format!("send --cassette {tape} {file}")).succeeds();
-    assert_same(&kafka.played(&tape, 3, EXACTLY), &expected);
+    ktape(format!("send --cassette {cassette} {file}")).succeeds();
+    assert_same(&kafka.played(&cassette, 3, EXACTLY), &expected);
 
     let (kept, stamped, start) = (kafka.topic("kept", 3, &[]), kafka.topic("stamped", 3, &[]), now_ms());
     kafka.ktape(format!("send -t {kept} {file} --timestamps original")).succeeds();
@@ -88,9 +88,9 @@ fn a_line_is_sent_without_waiting_for_the_next_and_a_signal_ends_the_wait() {
 
 #[test]
 fn sending_to_a_cassette_again_adds_to_it() {
-    let tape = Tape::blank();
+    let cassette = Cassette::blank();
     for input in ["", "one\n", "two\n"] {
-        ktape(format!("send --cassette {tape}")).stdin(input).succeeds();
+        ktape(format!("send --cassette {cassette}")).stdin(input).succeeds();
     }
-    assert_eq!(texts(&tape.records("")), ["one", "two"]);
+    assert_eq!(texts(&cassette.records("")), ["one", "two"]);
 }

@@ -5,7 +5,7 @@ use crate::support::*;
 /// Checks `record` and `cat` on the topic, and `cat` and `play` on a whole recording of it.
 struct Subject {
     topic: String,
-    tape: Tape,
+    cassette: Cassette,
     partitions: usize,
     records: Vec<(i64, Record)>,
 }
@@ -13,20 +13,20 @@ struct Subject {
 impl Subject {
     fn new(topic: String) -> Self {
         let kafka = kafka();
-        let (tape, partitions) = (kafka.record(&topic), kafka.partitions(&topic).len());
-        Self { records: kafka.dump_with_offsets(&topic), topic, tape, partitions }
+        let (cassette, partitions) = (kafka.record(&topic), kafka.partitions(&topic).len());
+        Self { records: kafka.dump_with_offsets(&topic), topic, cassette, partitions }
     }
 
     fn picked(&self, window: &str) -> [Vec<Record>; 4] {
         eprintln!("{} {window}", self.topic);
-        let (kafka, part) = (kafka(), Tape::blank());
+        let (kafka, part) = (kafka(), Cassette::blank());
         let bound = if window.contains("--until") { "" } else { "--until now" };
         kafka.ktape(format!("record -t {} --cassette {part} {window} {bound}", self.topic)).succeeds();
         [
             part.records(""),
             kafka.ktape(format!("cat -t {} --format json {window}", self.topic)).succeeds().records(),
-            self.tape.records(window),
-            kafka.played(&self.tape, self.partitions, &format!("{EXACTLY} {window}")),
+            self.cassette.records(window),
+            kafka.played(&self.cassette, self.partitions, &format!("{EXACTLY} {window}")),
         ]
     }
 

@@ -9,9 +9,9 @@ use self::keys::Keys;
 use self::settings::{Kind, SinkSettings, SourceSettings};
 use super::stream::Listener;
 use super::{Capture, Playback, PlaybackOptions, Playout};
-use crate::flow::{Destination, Job};
 use crate::kafka::Cluster;
 use crate::kafka::settings::Layer;
+use crate::pipeline::{Destination, Job};
 use crate::{Error, Result};
 
 /// A connector whose settings have been checked.

@@ -5,7 +5,7 @@ use crate::audio::encoding::Kind as SampleKind;
 use crate::audio::format::{CHANNELS, SAMPLE_RATES_HZ};
 use crate::audio::stream::{Address, Wrapping};
 use crate::audio::{CaptureOptions, Encoding, PartialFormat};
-use crate::flow::{Creation, Position, TopicFilter};
+use crate::pipeline::{Creation, Position, TopicFilter};
 use crate::{Error, Result, check_topic_name};
 
 const PACKAGE: &str = "com.github.c0urante.kafka.connect.sound";

@@ -9,8 +9,8 @@ use super::subscription::Subscription;
 use super::{Selection, StreamId};
 use crate::audio::PartialFormat;
 use crate::batch::{Batch, TopicPartition, Unpacked};
-use crate::flow::{Job, Outcome, Position, Source, TopicFilter};
 use crate::kafka::Cluster;
+use crate::pipeline::{Job, Outcome, Position, Source, TopicFilter};
 use crate::{At, Result};
 
 enum Scope {

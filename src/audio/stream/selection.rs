@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::audio::PartialFormat;
 use crate::batch::{Record, TopicPartition};
-use crate::flow::{Location, Source, Window};
+use crate::pipeline::{Location, Source, Window};
 use crate::{At, Error, Result};
 
 /// How far to look for other streams before starting. One that lies further on is refused when it is reached.
@@ -80,7 +80,7 @@ impl Selection {
     pub(in crate::audio) fn no_sound(&self) -> Error {
         let place = match &self.location {
             Location::Topic(_, name) => name.clone(),
-            Location::Tape(tape) => tape.store.to_string(),
+            Location::Cassette(tape) => tape.store.to_string(),
         };
         let with_key = self.key.as_ref().map(|key| format!(" with the key \"{}\"", String::from_utf8_lossy(key)));
         let Window { from, until, partitions, max_records } = &self.window;

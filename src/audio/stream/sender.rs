@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Label, Wrapping};
 use crate::audio::Format;
 use crate::batch::OwnedRecord;
-use crate::flow::{Destination, Job, Sink, Target, Timestamps};
+use crate::pipeline::{Destination, Job, Sink, Target, Timestamps};
 use crate::{Error, Result};
 
 /// Where in a topic a stream goes, and in which shape.

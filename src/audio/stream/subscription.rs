@@ -7,8 +7,8 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::Result;
 use crate::batch::{Chunk, TopicPartition};
-use crate::flow::{Position, Source, TopicFilter, Window, assignments};
 use crate::kafka::{Cluster, Topic};
+use crate::pipeline::{Position, Source, TopicFilter, Window, assignments};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 

@@ -8,7 +8,7 @@ use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::batch::{Headers, Record};
-use crate::cassette::jsonl::describe;
+use crate::formats::jsonl::describe;
 use crate::{Error, MAX_PARTITIONS};
 
 /// How a cassette spells values.

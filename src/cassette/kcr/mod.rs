@@ -16,9 +16,9 @@ use self::listing::{Listing, PartitionFile, manifest_key};
 pub(crate) use self::listing::{partition_key, save_manifest};
 use self::scan::{Findings, Strand};
 use super::documents::Manifest;
+use super::partition::Sealed;
 use super::segment::{Encoding, Index, Place, Segment};
-use super::track::Sealed;
-use super::{Cassette, Origin, RecordedTopic, Store, TopicDescription, Track, Traffic};
+use super::{Cassette, Origin, RecordedPartition, RecordedTopic, Store, TopicDescription, Traffic};
 use crate::batch::{Loss, LossCause, TopicPartition};
 use crate::topic::check_partition_count;
 use crate::{At, Error, Result};
@@ -31,7 +31,7 @@ struct Assembly<'a> {
     store: &'a Store,
     topic: Arc<str>,
     values: Values,
-    tracks: Vec<Track>,
+    tracks: Vec<RecordedPartition>,
     traffic: Traffic,
     stored_bytes: u64,
     renumbered_files: Vec<String>,
@@ -109,23 +109,23 @@ impl Assembly<'_> {
                 strand.renumber();
             }
             let losses = if partition == file.partition { self.losses(file, &findings, &strand) } else { Vec::new() };
-            self.tracks.push(Track { losses, ..self.track(file, partition, strand) });
+            self.tracks.push(RecordedPartition { losses, ..self.track(file, partition, strand) });
         }
     }
 
-    fn track(&self, file: &PartitionFile, partition: i32, strand: Strand) -> Track {
+    fn track(&self, file: &PartitionFile, partition: i32, strand: Strand) -> RecordedPartition {
         let Strand { blocks, offsets, is_disordered, .. } = strand;
         let segment = (!blocks.is_empty()).then(|| Segment {
             key: file.entry.key.as_str().into(),
             encoding: Encoding::Kcr(Lines { values: self.values, partition, renumbered: is_disordered }),
             offsets: offsets.clone(),
-            tally: blocks.iter().map(|block| block.tally).sum(),
+            stats: blocks.iter().map(|block| block.stats).sum(),
             index: Index::Known(blocks.into()),
         });
         let partition = TopicPartition::new(Arc::clone(&self.topic), partition);
         let place = Place { store: self.store.clone(), partition };
         let sealed = Sealed { until: offsets.end, ..Sealed::default() };
-        Track {
+        RecordedPartition {
             place,
             segments: segment.into_iter().collect(),
             offsets,
@@ -155,7 +155,7 @@ impl Assembly<'_> {
     }
 
     fn into_topic(mut self, promised_partitions: i32) -> RecordedTopic {
-        let is_blank = |track: &Track| track.segments.is_empty() && track.losses.is_empty();
+        let is_blank = |track: &RecordedPartition| track.segments.is_empty() && track.losses.is_empty();
         self.tracks.sort_by_key(|track| (track.partition().index, is_blank(track)));
         self.tracks.dedup_by(|later, earlier| later.partition() == earlier.partition() && is_blank(later));
         let indexes: Vec<_> = self.tracks.iter().map(|track| track.partition().index).collect();
@@ -164,7 +164,7 @@ impl Assembly<'_> {
         let name = self.topic.to_string();
         RecordedTopic {
             description: TopicDescription { name, partitions, left_out, ..TopicDescription::default() },
-            tracks: self.tracks.into_iter().map(Arc::new).collect(),
+            partitions: self.tracks.into_iter().map(Arc::new).collect(),
             traffic: self.traffic,
             stored_bytes: self.stored_bytes,
         }

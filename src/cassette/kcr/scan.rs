@@ -12,7 +12,7 @@ use super::{Flaw, LineParser, Values};
 use crate::Result;
 use crate::batch::{BatchBuilder, Codec, crc32c};
 use crate::cassette::seal::Block;
-use crate::cassette::{Store, Tally, Traffic};
+use crate::cassette::{Stats, Store, Traffic};
 
 const BLOCKS_AT_ONCE: usize = 16;
 /// A file's further bad lines are only counted.
@@ -98,8 +98,8 @@ impl Findings {
         }
         let (length, checksum) = (text.len() as u64, crc32c(text));
         for (strand, builder) in found.strands.values_mut().zip(builders.values_mut()) {
-            let tally = Tally::of(builder.finish(Codec::None)?.as_slice(), &mut found.traffic);
-            strand.blocks.push(Block { until: strand.offsets.end, position, length, checksum, tally });
+            let stats = Stats::of(builder.finish(Codec::None)?.as_slice(), &mut found.traffic);
+            strand.blocks.push(Block { until: strand.offsets.end, position, length, checksum, stats });
         }
         Ok(found)
     }
@@ -150,7 +150,7 @@ impl Strand {
     pub fn renumber(&mut self) {
         self.offsets = 0..0;
         for block in &mut self.blocks {
-            self.offsets.end += block.tally.records as i64;
+            self.offsets.end += block.stats.records as i64;
             block.until = self.offsets.end;
         }
     }

@@ -23,8 +23,8 @@ use crate::{Error, ErrorKind, Result};
 /// Bounds the open connections.
 const REQUESTS_AT_ONCE: usize = 32;
 /// A wrong address is reported at once, and an outage is waited out.
-const FIRST_CONTACT_PATIENCE: Duration = Duration::from_secs(3);
-const PATIENCE: Duration = Duration::from_secs(120);
+const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug)]
 pub(super) struct Bucket {
@@ -141,7 +141,7 @@ impl Bucket {
                 }
                 Err(error) => self.explain(&error),
             };
-            let patience = if self.has_answered.load(Ordering::Relaxed) { PATIENCE } else { FIRST_CONTACT_PATIENCE };
+            let patience = if self.has_answered.load(Ordering::Relaxed) { TIMEOUT } else { FIRST_CONTACT_TIMEOUT };
             tokio::time::sleep(retry.after(error, Instant::now(), patience)?).await;
         }
     }

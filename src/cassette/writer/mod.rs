@@ -16,7 +16,7 @@ use super::layout::{self, Kind, Stem};
 use super::runs::Run;
 use super::seal::Seal;
 use super::segment::Place;
-use super::{Cassette, Origin, Reel, Store, TopicDescription, Track, documents};
+use super::{Cassette, Origin, PartitionReader, RecordedPartition, Store, TopicDescription, documents};
 use crate::batch::{Batch, Chunk, TopicPartition};
 use crate::topic::check_partition_count;
 use crate::{Error, Result};
@@ -95,11 +95,11 @@ impl Writer {
 
     /// Goes on from a track's end, and gives the leader epoch there. What another left unsealed is copied into the
     /// chain, as the source may no longer have it.
-    pub async fn resume(&mut self, track: &Arc<Track>) -> Result<Option<i32>> {
+    pub async fn resume(&mut self, track: &Arc<RecordedPartition>) -> Result<Option<i32>> {
         self.open_lane(track.partition(), track.sealed.until);
-        let (mut reel, mut leader_epoch) = (Reel::new(Arc::clone(track)), track.sealed.leader_epoch);
-        reel.seek(track.sealed.until);
-        while let Some(read) = reel.advance(0).await? {
+        let (mut reader, mut leader_epoch) = (PartitionReader::new(Arc::clone(track)), track.sealed.leader_epoch);
+        reader.seek(track.sealed.until);
+        while let Some(read) = reader.advance(0).await? {
             let chunk = read.await?;
             leader_epoch = chunk.batches.last().and_then(Batch::leader_epoch);
             self.append(Chunk { leader_epoch, ..chunk }).await?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ktape::audio::{Encoding, PartialFormat, Selection};
 use ktape::cassette::Store;
-use ktape::flow::{Destination, Location, Pattern, Tape, TopicFilter, parse_duration};
+use ktape::pipeline::{Destination, Location, Pattern, TopicFilter, parse_duration};
 use ktape::{Error, Result};
 
 use crate::cli::Context;
@@ -73,7 +73,7 @@ impl SelectionArgs {
         let (key, format) = (stream.key(), stream.format()?);
         let location = match stream.topic {
             Some(topic) => Location::Topic(context.cluster(Role::Consumer).await?, topic),
-            None => Location::Tape(Tape {
+            None => Location::Cassette(ktape::pipeline::Selection {
                 store: stream.store()?,
                 filter: TopicFilter { include, ..TopicFilter::default() },
             }),

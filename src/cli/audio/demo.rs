@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ktape::audio::{ImportOptions, Input, Output, PartialFormat, Report, Selection, export, import, tune};
-use ktape::flow::{Destination, Job, Location, Window};
 use ktape::kafka::Cluster;
+use ktape::pipeline::{Destination, Job, Location, Window};
 use ktape::{Error, Result};
 
 pub const TOPIC: &str = "tune";

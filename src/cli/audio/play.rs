@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ktape::Result;
 use ktape::audio::{Playback, PlaybackOptions, Playout};
-use ktape::flow::{Position, parse_duration};
+use ktape::pipeline::{Position, parse_duration};
 
 use super::args::{SelectionArgs, short_duration};
 use super::summary;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ktape::Result;
 use ktape::audio::{Capture, CaptureOptions};
-use ktape::flow::parse_duration;
+use ktape::pipeline::parse_duration;
 
 use super::args::{StreamArgs, short_duration};
 use super::summary;

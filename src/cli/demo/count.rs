@@ -3,7 +3,7 @@
 use ktape::Result;
 use ktape::cassette::Store;
 use ktape::count::{Ranking, Split};
-use ktape::flow::{Job, Tape};
+use ktape::pipeline::{Job, Selection};
 
 use super::{SOURCE, Stage};
 use crate::cli::count::top;
@@ -12,8 +12,8 @@ const WORDS_SHOWN: usize = 5;
 
 impl Stage<'_> {
     pub(super) async fn count(&mut self) -> Result<()> {
-        let tape = Tape::whole(Store::at(self.folder.join(SOURCE))?);
-        let (ranking, _) = Ranking::of_tape(tape, Split::Words, WORDS_SHOWN, &Job::default()).await?;
+        let tape = Selection::whole(Store::at(self.folder.join(SOURCE))?);
+        let (ranking, _) = Ranking::of_cassette(tape, Split::Words, WORDS_SHOWN, &Job::default()).await?;
         self.facts["top_words"] = top::as_json(&ranking);
         self.tell(format_args!("5. Counted what is on the cassette: {}.", top::totals(&ranking)))?;
         top::chart(&ranking).iter().try_for_each(|line| self.tell(format_args!("   {line}")))

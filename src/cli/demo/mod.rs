@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 
 use ktape::batch::{OwnedRecord, Record, TopicPartition};
 use ktape::cassette::{Cassette, Store};
-use ktape::deck::cat::{CatOptions, cat};
-use ktape::deck::play::{Aim, PlayOptions, Playback};
-use ktape::deck::record::{RecordOptions, Recording};
-use ktape::deck::send::{SendOptions, send};
-use ktape::flow::{Destination, Job, Location, Pace, Position, Tape, Timestamps, TopicFilter, Window};
+use ktape::jobs::cat::{CatOptions, cat};
+use ktape::jobs::play::{Aim, PlayOptions, Playback};
+use ktape::jobs::record::{RecordOptions, Recording};
+use ktape::jobs::send::{SendOptions, send};
 use ktape::kafka::{Cluster, EmbeddedCluster};
+use ktape::pipeline::{Destination, Job, Location, Pace, Position, Selection, Timestamps, TopicFilter, Window};
 use ktape::{Error, Result};
 use serde_json::{Value, json};
 
@@ -86,7 +86,7 @@ impl Stage<'_> {
         let played = Playback::prepare(&self.cluster, original.clone(), options).await?.run(&job, no_controls).await?;
         let copy = self.record(COPY).await?;
         self.tell(format_args!("3. Played it into `{COPY}` at {RATE}x, and recorded that too."))?;
-        let share = copy.tally().length().div_duration_f64(original.tally().length());
+        let share = copy.stats().length().div_duration_f64(original.stats().length());
         self.draw(&copy, (show::SPARKLINE_COLUMNS as f64 * share.min(2.0)).round() as usize)?;
         if let Some(lateness) = job.counters.lateness() {
             self.tell(format_args!(
@@ -96,7 +96,7 @@ impl Stage<'_> {
         }
         played.notes.iter().try_for_each(|note| self.tell(format_args!("   (Here {note}.)")))?;
 
-        if contents(&original).await? != contents(&copy).await? || copy.tally().records != sent.records {
+        if contents(&original).await? != contents(&copy).await? || copy.stats().records != sent.records {
             return Err(Error::failed("the copy differs from the original"));
         }
         self.facts["records"] = sent.records.into();
@@ -117,13 +117,13 @@ impl Stage<'_> {
         let window = Window { until: Some(Position::End), ..Window::default() };
         let options = RecordOptions { window, ..RecordOptions::new(TopicFilter::only(topic)) };
         Recording::start(&self.cluster, &store, options).await?.run(&Job::default()).await?;
-        Tape::whole(store).open(&Window::default()).await
+        Selection::whole(store).open(&Window::default()).await
     }
 
     fn draw(&self, cassette: &Cassette, columns: usize) -> Result<()> {
-        let tally = cassette.tally();
-        let rhythm = cassette.topics.first().and_then(|topic| show::rhythm(&topic.traffic, &tally, columns));
-        self.tell(format_args!("   {}  {}", rhythm.unwrap_or_default(), show::duration(tally.length())))
+        let stats = cassette.stats();
+        let rhythm = cassette.topics.first().and_then(|topic| show::rhythm(&topic.traffic, &stats, columns));
+        self.tell(format_args!("   {}  {}", rhythm.unwrap_or_default(), show::duration(stats.length())))
     }
 
     fn tell(&self, text: impl std::fmt::Display) -> Result<()> {
@@ -138,7 +138,12 @@ async fn contents(cassette: &Cassette) -> Result<BTreeMap<i32, Vec<OwnedRecord>>
         contents.entry(partition.index).or_default().push(Record { timestamp_ms: 0, ..*record }.into());
         Ok(())
     };
-    cat(&Location::Tape(Tape::whole(cassette.store.clone())), &CatOptions::default(), &mut collect, &Job::default())
-        .await?;
+    cat(
+        &Location::Cassette(Selection::whole(cassette.store.clone())),
+        &CatOptions::default(),
+        &mut collect,
+        &Job::default(),
+    )
+    .await?;
     Ok(contents)
 }

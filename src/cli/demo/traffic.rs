@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use ktape::batch::{OwnedRecord, now_ms};
-use ktape::cassette::jsonl::Draft;
-use ktape::flow::{Input, LineKey};
+use ktape::formats::jsonl::Draft;
+use ktape::formats::{Input, LineKey};
 use ktape::{At, Error, Result};
 
 /// The embedded cluster keeps 5 MiB a partition, so only so much of a file is used.

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use ktape::flow::{Control, Job, Pace};
+use ktape::pipeline::{Control, Job, Pace};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::terminal::Terminal;

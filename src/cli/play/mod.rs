@@ -5,12 +5,12 @@ pub mod terminal;
 
 use std::time::Duration;
 
-use ktape::deck::play::{Aim, Partitioning, PlayOptions, Playback, Repeat};
-use ktape::flow::{Pace, Renaming, TopicMap, parse_duration};
+use ktape::jobs::play::{Aim, Partitioning, PlayOptions, Playback, Repeat};
+use ktape::pipeline::{Pace, Renaming, TopicMap, parse_duration};
 use ktape::{Error, Result};
 use serde_json::json;
 
-use super::args::{CreateArgs, TapeArgs, TimestampsArg, WindowArgs, topic_name};
+use super::args::{CassetteArgs, CreateArgs, TimestampsArg, WindowArgs, topic_name};
 use super::connection::Role;
 use super::{Context, Status, info, report, show};
 
@@ -27,7 +27,7 @@ On a terminal: space pauses, + and - change the speed, s steps one record, f ski
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
-    tape: TapeArgs,
+    cassette: CassetteArgs,
     /// The topic to play into
     #[arg(short, long, value_parser = topic_name, required_unless_present_any = ["topic_map", "info"])]
     topic: Option<String>,
@@ -119,7 +119,7 @@ impl Args {
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
-    let (tape, options) = (args.tape.tape()?, args.options()?);
+    let (tape, options) = (args.cassette.selection()?, args.options()?);
     if args.info {
         return info::describe(&tape, context).await;
     }
@@ -151,7 +151,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
 async fn print_plan(playback: &Playback, context: &Context) -> Result<Status> {
     let (records, length) = (playback.records_per_run(), context.job.unless_stopped(playback.run_length()).await?);
     playback.notes().iter().for_each(|note| report::say(format_args!("note: {note}")));
-    let routes = playback.routes().map(|(topic, target)| (&topic.description.name, topic.tally().records, target));
+    let routes = playback.routes().map(|(topic, target)| (&topic.description.name, topic.stats().records, target));
     if context.json {
         let topics = routes.map(|(source, records, target)| show::route_as_json(source, records, target));
         let seconds = length.map(|length| length.as_secs_f64());

@@ -8,8 +8,8 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use super::Budget;
 use crate::Result;
 use crate::batch::{Chunk, TopicPartition};
-use crate::flow::Counters;
 use crate::kafka::{Assignment, Cluster, Fetcher, doubt};
+use crate::pipeline::Counters;
 
 /// A chunk, and its share of the budget for as long as it is being worked on.
 pub(super) type Delivery = (Chunk, Option<OwnedSemaphorePermit>);

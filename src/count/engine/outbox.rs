@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::Writer;
 use crate::Result;
 use crate::batch::{BatchBuilder, Codec, Record, TopicPartition, partition_for_key, room_for};
-use crate::flow::{Target, Timestamps};
 use crate::kafka::{Outgoing, Settings};
+use crate::pipeline::{Target, Timestamps};
 
 /// Kafka's default `max.message.bytes`, for a broker that does not tell.
 const USUAL_BATCH_BYTES: usize = 1 << 20;
@@ -31,7 +31,7 @@ pub(in crate::count) struct Outlet {
 
 impl Outlet {
     pub fn new(target: &Target, settings: &Settings) -> Self {
-        let demands = target.demands(settings, Timestamps::Original);
+        let requirements = target.requirements(settings, Timestamps::Original);
         let ceiling = if target.config.is_known() { usize::MAX } else { USUAL_BATCH_BYTES };
         let limit_ms = |name| {
             let limits = [name, "message.timestamp.difference.max.ms"].map(|name| target.config.number(name));
@@ -41,8 +41,8 @@ impl Outlet {
         Self {
             topic: Arc::clone(&target.name),
             partitions: target.partitions,
-            max_batch_bytes: demands.max_batch_bytes.min(ceiling),
-            codec: demands.codec.unwrap_or_default(),
+            max_batch_bytes: requirements.max_batch_bytes.min(ceiling),
+            codec: requirements.codec.unwrap_or_default(),
             max_age_ms: limit_ms("message.timestamp.before.max.ms"),
             max_lead_ms: limit_ms("message.timestamp.after.max.ms"),
         }

@@ -9,7 +9,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::Identity;
 use crate::batch::{Batch, Stamp, merge_front};
-use crate::retry::may_pass;
+use crate::retry::is_retriable;
 use crate::{Error, Result};
 
 /// A broker recognises a repeat of only its producer's last five batches.
@@ -122,7 +122,7 @@ impl Queue {
                 self.setback.get_or_insert_with(|| ResponseError::NetworkException.into());
                 State::Unsent
             }
-            Err(error) if may_pass(&error) => {
+            Err(error) if is_retriable(&error) => {
                 self.setback = Some(error);
                 State::Unsent
             }

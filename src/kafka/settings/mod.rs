@@ -54,7 +54,7 @@ pub struct Settings {
     /// How long a broker may stay silent while it owes an answer.
     pub request_timeout: Duration,
     /// How long failures that may pass are retried.
-    pub patience: Duration,
+    pub retry_timeout: Duration,
     /// How long a broker holds a fetch that finds nothing.
     pub fetch_max_wait: Duration,
     /// The most that one fetch asks for.
@@ -79,7 +79,7 @@ impl Settings {
             compression: None,
             connect_timeout: Duration::from_secs(6),
             request_timeout: Duration::from_secs(30),
-            patience: Duration::from_secs(120),
+            retry_timeout: Duration::from_secs(120),
             fetch_max_wait: Duration::from_millis(500),
             fetch_max_bytes: 4 << 20,
             partition_fetch_max_bytes: 4 << 20,
@@ -129,10 +129,10 @@ impl Settings {
             }
             Ok(())
         };
-        // Of the three that set our patience, the later ones say more nearly what it is.
-        set(&mut self.patience, &["max.block.ms"], 0)?;
-        set(&mut self.patience, &["default.api.timeout.ms"], 0)?;
-        set(&mut self.patience, &["delivery.timeout.ms", "message.timeout.ms"], 1)?;
+        // Of the three that set our retry_timeout, the later ones say more nearly what it is.
+        set(&mut self.retry_timeout, &["max.block.ms"], 0)?;
+        set(&mut self.retry_timeout, &["default.api.timeout.ms"], 0)?;
+        set(&mut self.retry_timeout, &["delivery.timeout.ms", "message.timeout.ms"], 1)?;
         set(&mut self.connect_timeout, &["socket.connection.setup.timeout.ms"], 1)?;
         set(&mut self.request_timeout, &["request.timeout.ms", "socket.timeout.ms"], 1)?;
         set(&mut self.fetch_max_wait, &["fetch.max.wait.ms", "fetch.wait.max.ms"], 0)?;

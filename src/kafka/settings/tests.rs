@@ -119,7 +119,7 @@ fn both_families_of_names_set_the_same_things() {
         let settings = settings(&pairs).unwrap();
         assert_eq!(settings.bootstrap_servers, ["a:9092", "[::1]:1"]);
         assert_eq!((settings.acks_from_all, settings.compression), (false, Some(Codec::Zstd)));
-        let timeouts = [settings.request_timeout, settings.patience, settings.fetch_max_wait];
+        let timeouts = [settings.request_timeout, settings.retry_timeout, settings.fetch_max_wait];
         assert_eq!(timeouts.map(|timeout| timeout.as_millis()), [900, 7, 8]);
         assert_eq!((settings.partition_fetch_max_bytes, settings.max_request_bytes), (9, Some(10)));
     }

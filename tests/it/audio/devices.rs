@@ -61,13 +61,13 @@ fn a_cassette_plays_with_no_broker_and_its_format_may_change() {
     let (studio, folder, sound) = (Studio::new(), Folder::new(), noise(3, 20_000));
     let swapped: Vec<u8> = sound.as_chunks().0.iter().flat_map(|[low, high]| [*high, *low]).collect();
     for (encoding, pcm) in [("s16be", &swapped[..10_000]), ("s16le", &sound[10_000..])] {
-        ktape(format!("audio import - --encoding {encoding} --cassette tape"))
+        ktape(format!("audio import - --encoding {encoding} --cassette cassette"))
             .in_folder(folder.root())
             .stdin(pcm)
             .succeeds();
     }
     let ear = studio.listen();
-    studio.wire(ktape("audio play --cassette tape --device speakers")).in_folder(folder.root()).succeeds();
+    studio.wire(ktape("audio play --cassette cassette --device speakers")).in_folder(folder.root()).succeeds();
     let heard = ear.heard();
     assert!(has_run(&heard, &sound[..10_000]) && has_run(&heard, &sound[10_000..]));
 }
@@ -140,12 +140,12 @@ fn nothing_is_lost_while_the_broker_is_away() {
 #[test]
 fn an_unplugged_microphone_ends_the_recording_and_the_speakers_are_not_recorded() {
     let (studio, folder, sound) = (Studio::new(), Folder::new(), noise(10, 20_000));
-    let recorder = record(&studio, &format!("--cassette {}", folder.path("tape")));
+    let recorder = record(&studio, &format!("--cassette {}", folder.path("cassette")));
     studio.speak(&[&sound[..], &[0; 44_100]].concat());
     studio.unload("module-remap-source");
     studio.speak(&noise(11, 20_000));
     recorder.wait().exited(1).said(&["\"mic\" was lost"]);
-    ktape("audio export out.raw --cassette tape").in_folder(folder.root()).succeeds();
+    ktape("audio export out.raw --cassette cassette").in_folder(folder.root()).succeeds();
     assert_only(&fs::read(folder.path("out.raw")).unwrap(), &sound);
 
     studio.wire(ktape("audio record --cassette again")).in_folder(folder.root()).fails(1, &["no sound input device"]);

@@ -32,7 +32,7 @@ fn wav(tag: u16, sample_rate: u32, channels: u16, bits: u16, sound: &[u8]) -> Ve
 fn import(name: &str, content: &[u8], flags: &str) -> (Folder, Finished) {
     let folder = Folder::new();
     let file = if name == "-" { name.to_owned() } else { folder.write(name, content) };
-    let run = ktape(format!("audio import {file} --cassette tape --json {flags}"))
+    let run = ktape(format!("audio import {file} --cassette cassette --json {flags}"))
         .in_folder(folder.root())
         .stdin(content)
         .run();
@@ -40,7 +40,7 @@ fn import(name: &str, content: &[u8], flags: &str) -> (Folder, Finished) {
 }
 
 fn export(folder: &Folder, name: &str) -> Vec<u8> {
-    ktape(format!("audio export {name} --cassette tape")).in_folder(folder.root()).succeeds();
+    ktape(format!("audio export {name} --cassette cassette")).in_folder(folder.root()).succeeds();
     fs::read(folder.path(name)).unwrap()
 }
 
@@ -99,7 +99,7 @@ fn flac_holds_every_depth_without_loss() {
         assert_eq!(decoded("-", &export(&folder, "out.flac"), ""), (format!("{encoding}/44100/{channels}"), sound));
     }
     let (folder, _) = import("in.raw", &[0; 8], "--encoding f32le");
-    ktape("audio export out.flac --cassette tape")
+    ktape("audio export out.flac --cassette cassette")
         .in_folder(folder.root())
         .fails(2, &["FLAC cannot hold f32le", ".wav"]);
 }
@@ -153,7 +153,7 @@ fn what_is_not_audio_is_named_and_leaves_no_cassette() {
     for (name, content) in files {
         let (folder, run) = import(name, content, "--sample-rate 16000");
         run.exited(1).said(&["not audio", if name == "-" { "standard input" } else { name }]);
-        assert!(!fs::exists(folder.path("tape")).unwrap());
+        assert!(!fs::exists(folder.path("cassette")).unwrap());
     }
     import("sine.opus", &sample("audio/sine.opus"), "").1.exited(1).said(&["codec is not supported"]);
 }
@@ -190,7 +190,7 @@ fn export_overwrites_only_when_asked_and_leaves_nothing_when_it_fails() {
     let (folder, _) = import("in.raw", &[1, 2], "");
     let precious = folder.write("out/take.raw", "precious");
     let export =
-        |flags: &str| ktape(format!("audio export {precious} --cassette tape {flags}")).in_folder(folder.root());
+        |flags: &str| ktape(format!("audio export {precious} --cassette cassette {flags}")).in_folder(folder.root());
 
     export("").fails(1, &["exists", "--force"]);
     export("--force --key nobody").fails(1, &["no sound"]);
@@ -204,7 +204,7 @@ fn export_overwrites_only_when_asked_and_leaves_nothing_when_it_fails() {
 fn export_to_a_pipe_is_a_wav_that_can_be_imported() {
     let sound = noise(7, 9000);
     let (folder, _) = import("in.raw", &sound, "--encoding s24le");
-    let piped = ktape("audio export - --cassette tape").in_folder(folder.root()).succeeds().stdout;
+    let piped = ktape("audio export - --cassette cassette").in_folder(folder.root()).succeeds().stdout;
     assert_eq!(decoded("-", &piped, ""), ("s24le/44100/1".into(), sound));
 }
 
@@ -213,7 +213,7 @@ fn info_shows_format_length_and_waveform() {
     let loud_then_quiet = [[0, 0x40].repeat(8000), [0, 0x08].repeat(8000)].concat();
     let (folder, _) = import("in.raw", &loud_then_quiet, "--sample-rate 8000 --key 42");
     let info = ktape("info tape").in_folder(folder.root()).succeeds();
-    assert!(info.text().contains("2.00 s of 8000 Hz mono s16le, key \"42\" on tape/0"), "{}", info.text());
+    assert!(info.text().contains("2.00 s of 8000 Hz mono s16le, key \"42\" on cassette/0"), "{}", info.text());
     assert!(info.text().contains(&("█".repeat(30) + &"▁".repeat(30))), "{}", info.text());
 }
 

@@ -124,8 +124,11 @@ fn a_file_comes_back_identical_from_send_and_cat() {
 fn a_topic_of_sound_can_be_recorded_and_exported_with_no_broker() {
     let (topic, sound, folder) = (kafka().topic("voice", 1, &[]), noise(7, 30_000), Folder::new());
     import(&topic, &sound, "");
-    kafka().ktape(format!("record --topic {topic} --until now --cassette tape")).in_folder(folder.root()).succeeds();
-    ktape("audio export out.raw --cassette tape").in_folder(folder.root()).succeeds();
+    kafka()
+        .ktape(format!("record --topic {topic} --until now --cassette cassette"))
+        .in_folder(folder.root())
+        .succeeds();
+    ktape("audio export out.raw --cassette cassette").in_folder(folder.root()).succeeds();
     assert_eq!(fs::read(folder.path("out.raw")).unwrap(), sound);
 }
 
@@ -143,7 +146,7 @@ fn a_compacted_topic_is_refused_and_one_that_stamps_records_is_not() {
 fn the_demo_leaves_a_tune_in_a_wav_file() {
     let folder = Folder::new();
     let demo = ktape("demo --json").env("TMPDIR", folder.root()).succeeds().json();
-    let import = format!("audio import {} --cassette tape --json", demo["tune"].as_str().unwrap());
+    let import = format!("audio import {} --cassette cassette --json", demo["tune"].as_str().unwrap());
     let seconds = ktape(import).in_folder(folder.root()).succeeds().json()["sound_seconds"].as_f64().unwrap();
     assert!((seconds - 4.8).abs() < 0.01, "{seconds}");
 }

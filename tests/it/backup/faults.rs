@@ -37,17 +37,17 @@ fn a_recorder_killed_after_any_number_of_uploads_goes_on_from_there() {
     let (kafka, records) = (kafka(), numbered(40, 2));
     let topic = kafka.topic_with("orders", 2, &records);
     for uploads in 0.. {
-        let (tape, proxy) = (s3().url("killed"), s3().proxy());
+        let (cassette, proxy) = (s3().url("killed"), s3().proxy());
         let gate = freeze_after(&proxy, uploads, Fault::Hold, |request| request.method == "PUT");
-        if !kill_at(&gate, back_up(&topic, &tape).with_s3(&proxy.endpoint())) {
+        if !kill_at(&gate, back_up(&topic, &cassette).with_s3(&proxy.endpoint())) {
             return assert!(uploads >= 9);
         }
-        back_up(&topic, &tape).succeeds();
+        back_up(&topic, &cassette).succeeds();
         // What the dead recorder had on its way arrives late.
         gate.release();
-        run(format!("verify {tape} --against-cluster")).succeeds();
+        run(format!("verify {cassette} --against-cluster")).succeeds();
         if uploads == 6 {
-            assert_same(&restored(&tape, &topic, 0), &records);
+            assert_same(&restored(&cassette, &topic, 0), &records);
         }
     }
 }
@@ -55,29 +55,29 @@ fn a_recorder_killed_after_any_number_of_uploads_goes_on_from_there() {
 #[test]
 fn a_recorder_killed_again_and_again_on_a_disk_loses_nothing() {
     let (kafka, folder, records) = (kafka(), Folder::new(), bulky(2400, 3));
-    let (topic, tape, mut random) =
-        (kafka.topic("orders", 3, &[]), folder.path("tape"), fastrand::Rng::with_seed(SEED));
+    let (topic, cassette, mut random) =
+        (kafka.topic("orders", 3, &[]), folder.path("cassette"), fastrand::Rng::with_seed(SEED));
     for some in records.chunks(300) {
-        let recorder = listening(run(format!("record -t {topic} --seal-interval 30ms --cassette {tape}")));
+        let recorder = listening(run(format!("record -t {topic} --seal-interval 30ms --cassette {cassette}")));
         kafka.produce(&topic, some);
         // Picks the moment of death; nothing is waited for.
         std::thread::sleep(Duration::from_millis(random.u64(..40)));
         recorder.stop(Signal::KILL);
-        run(format!("verify {tape}")).succeeds().said(&["not closed"]);
+        run(format!("verify {cassette}")).succeeds().said(&["not closed"]);
     }
-    back_up(&topic, &tape).succeeds();
-    assert_same(&restored(&tape, &topic, 0), &records);
+    back_up(&topic, &cassette).succeeds();
+    assert_same(&restored(&cassette, &topic, 0), &records);
 }
 
 #[test]
 fn a_restore_killed_again_and_again_resumes_exactly() {
     let (kafka, folder, records) = (kafka(), Folder::new(), bulky(3000, 3));
-    let (topic, tape) = (kafka.topic("orders", 3, &["max.message.bytes=70000"]), folder.path("tape"));
+    let (topic, cassette) = (kafka.topic("orders", 3, &["max.message.bytes=70000"]), folder.path("cassette"));
     let (group, copy, mut random) = (unique("readers"), unique("copy"), fastrand::Rng::with_seed(SEED));
     kafka.produce(&topic, &records);
     kafka.judge(format!("commit {group} {topic} 2 123"));
-    back_up(&topic, &tape).succeeds();
-    let restore = format!("restore {tape} --topic-map *={copy} --all-groups --resume");
+    back_up(&topic, &cassette).succeeds();
+    let restore = format!("restore {cassette} --topic-map *={copy} --all-groups --resume");
     for _ in 0..3 {
         let proxy = kafka.proxy();
         let gate = freeze_after(&proxy, random.usize(..3), Fault::HoldAnswer, |request| request.key == ApiKey::Produce);
@@ -91,7 +91,7 @@ fn a_restore_killed_again_and_again_resumes_exactly() {
 
 #[test]
 fn cut_and_stalled_connections_and_s3_errors_change_nothing() {
-    let (kafka, tape, records, copy) = (kafka(), s3().url("stormy"), bulky(3000, 6), unique("copy"));
+    let (kafka, cassette, records, copy) = (kafka(), s3().url("stormy"), bulky(3000, 6), unique("copy"));
     let topic = kafka.topic("orders", 6, &["max.message.bytes=70000"]);
     kafka.produce(&topic, &records);
     let (brokers, store) = (kafka.proxy(), s3().proxy());
@@ -108,8 +108,8 @@ fn cut_and_stalled_connections_and_s3_errors_change_nothing() {
         let command = brokers.ktape(format!("{line} -X request.timeout.ms=3000"));
         command.with_s3(&store.endpoint()).env("AWS_TIMEOUT", "3s").succeeds()
     };
-    stormy(format!("record -t {topic} --until now --cassette {tape}"));
-    stormy(format!("restore {tape} --topic-map *={copy}"));
+    stormy(format!("record -t {topic} --until now --cassette {cassette}"));
+    stormy(format!("restore {cassette} --topic-map *={copy}"));
     assert!(brokers.faults() >= 3 && store.faults() >= 8);
     assert_same(&kafka.dump(&copy), &records);
 }
@@ -117,30 +117,30 @@ fn cut_and_stalled_connections_and_s3_errors_change_nothing() {
 #[test]
 fn a_full_disk_fails_the_run_and_the_next_one_completes_the_cassette() {
     let (kafka, folder, records) = (kafka(), Folder::new(), bulky(2000, 1));
-    let (topic, tape) = (kafka.topic_with("orders", 1, &records), folder.path("tape"));
-    back_up(&topic, &tape).with_file_limit(800).fails(1, &[&tape, "too large"]);
-    run(format!("verify {tape}")).succeeds().said(&["not closed"]);
-    assert!((1..2000).contains(&records_on(&tape)));
-    back_up(&topic, &tape).succeeds();
-    assert_same(&restored(&tape, &topic, 0), &records);
+    let (topic, cassette) = (kafka.topic_with("orders", 1, &records), folder.path("cassette"));
+    back_up(&topic, &cassette).with_file_limit(800).fails(1, &[&cassette, "too large"]);
+    run(format!("verify {cassette}")).succeeds().said(&["not closed"]);
+    assert!((1..2000).contains(&records_on(&cassette)));
+    back_up(&topic, &cassette).succeeds();
+    assert_same(&restored(&cassette, &topic, 0), &records);
 }
 
 #[test]
 fn a_killed_broker_and_moving_leaders_change_nothing() {
     let (cluster, folder, records) = (three_brokers(), Folder::new(), bulky(3000, 3));
-    let (topic, tape, copy) =
-        (cluster.topic("orders", 3, &["max.message.bytes=70000"]), folder.path("tape"), unique("copy"));
-    let recorder = listening(cluster.ktape(format!("record -t {topic} --seal-interval 200ms --cassette {tape}")));
+    let (topic, cassette, copy) =
+        (cluster.topic("orders", 3, &["max.message.bytes=70000"]), folder.path("cassette"), unique("copy"));
+    let recorder = listening(cluster.ktape(format!("record -t {topic} --seal-interval 200ms --cassette {cassette}")));
     for (some, leader) in records[..2000].chunks(1000).zip([3, 2]) {
         cluster.produce(&topic, some);
         cluster.judge(format!("lead {topic} {leader}"));
     }
 
     // The restore takes what is there so far, and loses its leader with requests in flight.
-    wait_for_tape(&tape, 2000);
+    wait_for_cassette(&cassette, 2000);
     let proxy = cluster.proxy();
     let gate = freeze_after(&proxy, 4, Fault::HoldAnswer, |request| request.key == ApiKey::Produce);
-    let mut restore = proxy.ktape(format!("restore {tape} --topic-map *={copy}")).spawn();
+    let mut restore = proxy.ktape(format!("restore {cassette} --topic-map *={copy}")).spawn();
     restore.wait_until("some records", |_| gate.arrived() > 0);
     cluster.kill(2);
     gate.open();
@@ -148,7 +148,7 @@ fn a_killed_broker_and_moving_leaders_change_nothing() {
     assert_same(&cluster.dump(&copy), &records[..2000]);
 
     cluster.produce(&topic, &records[2000..]);
-    wait_for_tape(&tape, 3000);
+    wait_for_cassette(&cassette, 3000);
     recorder.stop(Signal::INT).exited(0);
-    assert_same(&restored(&tape, &topic, 0), &records);
+    assert_same(&restored(&cassette, &topic, 0), &records);
 }

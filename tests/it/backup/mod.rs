@@ -15,8 +15,8 @@ fn run(line: impl AsRef<str>) -> Ktape {
 }
 
 /// One night's run.
-fn back_up(topics: &str, tape: &str) -> Ktape {
-    run(format!("record --include {topics} --until now --cassette {tape}"))
+fn back_up(topics: &str, cassette: &str) -> Ktape {
+    run(format!("record --include {topics} --until now --cassette {cassette}"))
 }
 
 /// A recorder whose starts are durable.
@@ -28,20 +28,20 @@ fn listening(command: Ktape) -> Running {
 
 /// What the judge reads of one topic after it has been restored.
 #[track_caller]
-fn restored(tape: &str, topic: &str, status: i32) -> Vec<Record> {
+fn restored(cassette: &str, topic: &str, status: i32) -> Vec<Record> {
     let copy = unique("copy");
-    run(format!("restore {tape} --include {topic} --topic-map {topic}={copy}")).run().exited(status);
+    run(format!("restore {cassette} --include {topic} --topic-map {topic}={copy}")).run().exited(status);
     kafka().dump(&copy)
 }
 
 #[track_caller]
-fn records_on(tape: &str) -> usize {
-    run(format!("info {tape} --json")).succeeds().json()["records"].as_u64().unwrap() as usize
+fn records_on(cassette: &str) -> usize {
+    run(format!("info {cassette} --json")).succeeds().json()["records"].as_u64().unwrap() as usize
 }
 
 #[track_caller]
-fn wait_for_tape(tape: &str, count: usize) {
-    wait_until(&format!("{count} records on {tape}"), || records_on(tape) >= count);
+fn wait_for_cassette(cassette: &str, count: usize) {
+    wait_until(&format!("{count} records on {cassette}"), || records_on(cassette) >= count);
 }
 
 /// Records that do not compress, of a kilobyte each.

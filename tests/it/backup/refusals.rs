@@ -7,9 +7,9 @@ use serde_json::Value;
 use super::*;
 
 fn recorded(folder: &Folder) -> (String, String) {
-    let (topic, tape) = (kafka().topic_with("orders", 2, &numbered(10, 2)), folder.path("tape"));
-    back_up(&topic, &tape).succeeds();
-    (topic, tape)
+    let (topic, cassette) = (kafka().topic_with("orders", 2, &numbered(10, 2)), folder.path("cassette"));
+    back_up(&topic, &cassette).succeeds();
+    (topic, cassette)
 }
 
 /// Changes a document, and gives it the checksum that `docs/cassette.md` describes.
@@ -23,44 +23,44 @@ fn rewrite(path: &std::path::Path, from: &str, to: &str) {
 
 #[test]
 fn a_missing_bucket_wrong_keys_or_a_dead_endpoint_is_named() {
-    let (topic, tape) = (kafka().topic("orders", 1, &[]), s3().url("refused"));
+    let (topic, cassette) = (kafka().topic("orders", 1, &[]), s3().url("refused"));
     for verb in [format!("record -t {topic} --until now --cassette"), "verify".into()] {
-        run(format!("{verb} s3://no-such-bucket/tape")).fails(1, &["no such bucket"]);
-        let wrong = run(format!("{verb} {tape}")).env("AWS_SECRET_ACCESS_KEY", "wrong-secret");
+        run(format!("{verb} s3://no-such-bucket/cassette")).fails(1, &["no such bucket"]);
+        let wrong = run(format!("{verb} {cassette}")).env("AWS_SECRET_ACCESS_KEY", "wrong-secret");
         assert!(!wrong.fails(1, &["403", "credentials", "AWS_"]).stderr.contains("wrong-secret"));
     }
-    ktape(format!("verify {tape}")).fails(1, &["cannot reach the store", "endpoint"]);
-    run(format!("verify {tape}")).fails(1, &["nothing there"]);
-    run("verify ftp://bucket/tape").fails(2, &["s3://"]);
-    assert!(!run("verify s3://key:hidden@bucket/tape").fails(2, &["environment"]).stderr.contains("hidden"));
+    ktape(format!("verify {cassette}")).fails(1, &["cannot reach the store", "endpoint"]);
+    run(format!("verify {cassette}")).fails(1, &["nothing there"]);
+    run("verify ftp://bucket/cassette").fails(2, &["s3://"]);
+    assert!(!run("verify s3://key:hidden@bucket/cassette").fails(2, &["environment"]).stderr.contains("hidden"));
 }
 
 #[test]
 fn a_newer_format_is_refused_by_every_verb() {
     let folder = Folder::new();
-    let (topic, tape) = recorded(&folder);
-    folder.write("tape/cassette.json", r#"{"format_version":2}"#);
-    let before = snapshot(&tape);
+    let (topic, cassette) = recorded(&folder);
+    folder.write("cassette/cassette.json", r#"{"format_version":2}"#);
+    let before = snapshot(&cassette);
     for verb in [&format!("record -t {topic} --cassette"), "restore", "verify", "prune --before end"] {
-        run(format!("{verb} {tape}")).fails(1, &["format version 2", "upgrade"]);
+        run(format!("{verb} {cassette}")).fails(1, &["format version 2", "upgrade"]);
     }
-    assert_eq!(snapshot(&tape), before);
+    assert_eq!(snapshot(&cassette), before);
 }
 
 #[test]
 fn a_name_that_points_outside_the_cassette_is_refused() {
     for (files, suffix) in [("runs", ".json"), ("topics", "topic.json"), ("topics", ".start.json")] {
         let (folder, copy) = (Folder::new(), unique("copy"));
-        let (topic, tape) = recorded(&folder);
-        let file = &files_under(format!("{tape}/{files}"), suffix)[0];
+        let (topic, cassette) = recorded(&folder);
+        let file = &files_under(format!("{cassette}/{files}"), suffix)[0];
         rewrite(file, &topic, &topic);
-        run(format!("verify {tape}")).succeeds();
+        run(format!("verify {cassette}")).succeeds();
         rewrite(file, &topic, "../../outside");
         let before = snapshot(folder.root());
         for verb in
             [&format!("record -t {topic} --cassette"), &format!("restore --topic-map *={copy}"), "prune --before end"]
         {
-            run(format!("{verb} {tape}")).fails(1, &[file.to_str().unwrap()]);
+            run(format!("{verb} {cassette}")).fails(1, &[file.to_str().unwrap()]);
         }
         assert_eq!(snapshot(folder.root()), before);
         assert!(!kafka().has_topic(&copy));
@@ -70,11 +70,11 @@ fn a_name_that_points_outside_the_cassette_is_refused() {
 #[test]
 fn an_unfit_target_stops_the_whole_restore() {
     let (kafka, folder) = (kafka(), Folder::new());
-    let ((first, tape), (second, _)) = (recorded(&folder), recorded(&folder));
+    let ((first, cassette), (second, _)) = (recorded(&folder), recorded(&folder));
     let (fresh, full, narrow) =
         (unique("fresh"), kafka.topic_with("full", 2, &numbered(1, 1)), kafka.topic("narrow", 1, &[]));
     let restore =
-        |target: &str| run(format!("restore {tape} --topic-map {first}={fresh} --topic-map {second}={target}"));
+        |target: &str| run(format!("restore {cassette} --topic-map {first}={fresh} --topic-map {second}={target}"));
     restore(&full).fails(1, &[&full, "--resume"]);
     restore(&full).args(["--resume"]).args(["--until", "beginning"]).fails(1, &[&full]);
     restore(&narrow).fails(1, &[&narrow, "partition"]);
@@ -86,8 +86,8 @@ fn an_unfit_target_stops_the_whole_restore() {
 #[test]
 fn a_restore_that_retention_would_wipe_out_is_refused() {
     let (kafka, folder, copy) = (kafka(), Folder::new(), unique("copy"));
-    let (_, tape) = recorded(&folder);
-    let restore = format!("restore {tape} --topic-map *={copy} --topic-config retention.ms=86400000");
+    let (_, cassette) = recorded(&folder);
+    let restore = format!("restore {cassette} --topic-map *={copy} --topic-config retention.ms=86400000");
     run(restore).fails(1, &["retention", "--topic-config"]);
     assert!(!kafka.has_topic(&copy));
 }
@@ -95,10 +95,10 @@ fn a_restore_that_retention_would_wipe_out_is_refused() {
 #[test]
 fn a_live_group_is_refused() {
     let (kafka, folder, group, copy) = (kafka(), Folder::new(), unique("readers"), unique("copy"));
-    let (topic, tape) = recorded(&folder);
+    let (topic, cassette) = recorded(&folder);
     kafka.judge(format!("commit {group} {topic} 0 3"));
-    back_up(&topic, &tape).succeeds();
+    back_up(&topic, &cassette).succeeds();
     let _member = kafka.join(&group, &topic);
-    run(format!("restore {tape} --topic-map *={copy} --all-groups")).fails(1, &[&group, "stop"]);
+    run(format!("restore {cassette} --topic-map *={copy} --all-groups")).fails(1, &[&group, "stop"]);
     assert!(!kafka.has_topic(&copy));
 }

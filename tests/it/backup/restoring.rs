@@ -6,33 +6,33 @@ use super::*;
 
 #[test]
 fn every_awkward_topic_and_its_readers_come_back_from_s3() {
-    let (kafka, tape, prefix) = (kafka(), s3().url("awkward"), unique("back"));
+    let (kafka, cassette, prefix) = (kafka(), s3().url("awkward"), unique("back"));
     let topics = kafka.all_awkward();
-    back_up(&topics.join("|"), &tape).succeeds();
-    run(format!("verify {tape}")).succeeds();
-    run(format!("restore {tape} --topic-map *={prefix}.* --group awkward-readers")).succeeds();
+    back_up(&topics.join("|"), &cassette).succeeds();
+    run(format!("verify {cassette}")).succeeds();
+    run(format!("restore {cassette} --topic-map *={prefix}.* --group awkward-readers")).succeeds();
     for topic in &topics {
         assert_eq!(kafka.digest(&format!("{prefix}.{topic}")), kafka.digest(topic), "{topic}");
     }
     let offsets = kafka.committed("awkward-readers", &format!("{prefix}.awkward.groups"));
     assert_eq!(offsets, [(0, 15), (1, 10), (2, 30)].into());
-    run(format!("verify {tape} --against-cluster --topic-map *={prefix}.*")).succeeds();
+    run(format!("verify {cassette} --against-cluster --topic-map *={prefix}.*")).succeeds();
 }
 
 #[test]
 fn the_latest_settings_and_offsets_come_back_on_another_cluster() {
-    let (kafka, tape, records) = (kafka(), s3().url("drill"), numbered(60, 3));
+    let (kafka, cassette, records) = (kafka(), s3().url("drill"), numbered(60, 3));
     let (topic, group) = (kafka.topic_with("orders", 3, &records[..30]), unique("../readers/é"));
     kafka.judge(format!("trim {topic} 1 4"));
     kafka.judge(format!("commit {group} {topic} 1 6"));
-    back_up(&topic, &tape).succeeds();
+    back_up(&topic, &cassette).succeeds();
     kafka.produce(&topic, &records[30..]);
     kafka.judge(format!("commit {group} {topic} 1 17"));
     kafka.judge(format!("configure {topic} max.message.bytes=77777"));
-    back_up(&topic, &tape).succeeds();
+    back_up(&topic, &cassette).succeeds();
 
     let other = three_brokers();
-    let restore = |flags| other.ktape(format!("restore {tape} --all-groups {flags}")).with_s3(&s3().endpoint);
+    let restore = |flags| other.ktape(format!("restore {cassette} --all-groups {flags}")).with_s3(&s3().endpoint);
     assert!(restore("--dry-run").succeeds().text().contains("max.message.bytes=77777"));
     assert!(!other.has_topic(&topic));
     restore("").succeeds();
@@ -40,18 +40,18 @@ fn the_latest_settings_and_offsets_come_back_on_another_cluster() {
     assert_eq!(other.settings(&topic)["max.message.bytes"], "77777");
     assert_eq!(other.committed(&group, &topic), [(1, 13)].into());
 
-    let record = other.ktape(format!("record -t {topic} --until now --cassette {tape}"));
+    let record = other.ktape(format!("record -t {topic} --until now --cassette {cassette}"));
     record.with_s3(&s3().endpoint).fails(1, &["another cluster", "choose another cassette"]);
 }
 
 #[test]
 fn a_point_in_time_comes_back_with_groups_no_further_than_its_end() {
     let (kafka, folder, records) = (kafka(), Folder::new(), numbered(2000, 2));
-    let (topic, tape) = (kafka.topic_with("orders", 2, &records), folder.path("tape"));
+    let (topic, cassette) = (kafka.topic_with("orders", 2, &records), folder.path("cassette"));
     let (group, copy) = (unique("readers"), unique("copy"));
     kafka.judge(format!("commit {group} {topic} 0 900"));
-    back_up(&topic, &tape).succeeds();
-    run(format!("restore {tape} --topic-map *={copy} --until 2024-01-01T00:00:01Z --all-groups")).succeeds();
+    back_up(&topic, &cassette).succeeds();
+    run(format!("restore {cassette} --topic-map *={copy} --until 2024-01-01T00:00:01Z --all-groups")).succeeds();
     assert_same(&kafka.dump(&copy), &records[..1000]);
     assert_eq!(kafka.committed(&group, &copy), [(0, 500)].into());
 }
@@ -59,28 +59,28 @@ fn a_point_in_time_comes_back_with_groups_no_further_than_its_end() {
 #[test]
 fn a_copy_that_differs_fails_the_comparison() {
     let (kafka, folder, mut records) = (kafka(), Folder::new(), numbered(20, 2));
-    let (topic, tape) = (kafka.topic_with("orders", 2, &records), folder.path("tape"));
-    back_up(&topic, &tape).succeeds();
+    let (topic, cassette) = (kafka.topic_with("orders", 2, &records), folder.path("cassette"));
+    back_up(&topic, &cassette).succeeds();
     let short = kafka.topic_with("short", 2, &records[..19]);
     records[11].value = Some(b"altered".into());
     for copy in [short, kafka.topic_with("altered", 2, &records)] {
-        run(format!("verify {tape} --against-cluster --topic-map *={copy}")).fails(1, &[&format!("{copy}/1")]);
+        run(format!("verify {cassette} --against-cluster --topic-map *={copy}")).fails(1, &[&format!("{copy}/1")]);
     }
 }
 
 #[test]
 fn info_and_a_window_fetch_only_the_segments_that_they_need() {
-    let (kafka, tape, records) = (kafka(), s3().url("window"), numbered(30, 1));
+    let (kafka, cassette, records) = (kafka(), s3().url("window"), numbered(30, 1));
     let topic = kafka.topic("orders", 1, &[]);
     for night in records.chunks(10) {
         kafka.produce(&topic, night);
-        back_up(&topic, &tape).succeeds();
+        back_up(&topic, &cassette).succeeds();
     }
     let proxy = s3().proxy();
     let is_elsewhere = |path: &str| path.contains(".log") && !path.contains("/00000000000000000010.");
     proxy.rule(move |request| is_elsewhere(&request.path).then_some(Fault::Status(403)));
-    assert_eq!(ktape(format!("info {tape} --json")).with_s3(&proxy.endpoint()).succeeds().json()["records"], 30);
-    let window = ktape(format!("cat {tape} --from offset:12 --until offset:15")).with_s3(&proxy.endpoint());
+    assert_eq!(ktape(format!("info {cassette} --json")).with_s3(&proxy.endpoint()).succeeds().json()["records"], 30);
+    let window = ktape(format!("cat {cassette} --from offset:12 --until offset:15")).with_s3(&proxy.endpoint());
     assert_eq!(window.succeeds().lines(), texts(&records[12..15]));
     assert_eq!(proxy.faults(), 0);
 }
@@ -91,14 +91,14 @@ fn a_cassette_of_format_version_1_opens() {
     let (kafka, sample) = (kafka(), project_path("tests/samples/cassette-v1"));
     let expected = std::fs::read_to_string(format!("{sample}/expected.jsonl")).unwrap();
     let expected: Vec<_> = expected.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    let (tape, prefix) = (format!("{sample}/cassette"), unique("v1"));
-    let found = ktape(format!("verify {tape} --json")).run().exited(3).json();
+    let (cassette, prefix) = (format!("{sample}/cassette"), unique("v1"));
+    let found = ktape(format!("verify {cassette} --json")).run().exited(3).json();
     assert_eq!(
         found["losses"],
         json!([{"topic": "Orders", "partition": 1, "from": 3, "until": 4, "cause": "deleted"}])
     );
 
-    run(format!("restore {tape} --topic-map *={prefix}.* --all-groups")).run().exited(3);
+    run(format!("restore {cassette} --topic-map *={prefix}.* --all-groups")).run().exited(3);
     let copy = format!("{prefix}.Orders");
     assert_same(&kafka.dump(&copy), &expected.iter().map(Record::from_dump).collect::<Vec<_>>());
     assert_eq!(kafka.committed("v1-readers", &copy), [(1, 4)].into());

@@ -123,9 +123,9 @@ fn top_is_the_same_from_the_changelog_and_from_a_cassette() {
     let top = json!([{"word": "tape", "count": 3}, {"word": "deck", "count": 2}]);
     let expected = json!({"top": top, "words": 6, "vocabulary": 3});
     assert_eq!(app.action("top -n 2 --json").succeeds().json(), expected);
-    let tape = kafka().record(&app.input);
-    assert_eq!(ktape(format!("count top --cassette {tape} -n 2 --json")).succeeds().json(), expected);
-    assert_eq!(app.action("top -n 1").succeeds().lines(), [format!("3 {} tape", "█".repeat(40))]);
+    let cassette = kafka().record(&app.input);
+    assert_eq!(ktape(format!("count top --cassette {cassette} -n 2 --json")).succeeds().json(), expected);
+    assert_eq!(app.action("top -n 1").succeeds().lines(), [format!("3 {} cassette", "█".repeat(40))]);
 }
 
 #[test]

@@ -79,8 +79,8 @@ fn words_that_streams_has_not_yet_counted_forbid_taking_over() {
     let store = format!("{}-KSTREAM-AGGREGATE-STATE-STORE-0000000004", app.id);
     kafka().judge(format!("create {store}-changelog 1 cleanup.policy=compact"));
     kafka().judge(format!("create {store}-repartition 1 retention.ms=-1"));
-    app.write(&["tape"]);
-    kafka().produce(&format!("{store}-repartition"), &[Record::new("tape").keyed("tape")]);
+    app.write(&["cassette"]);
+    kafka().produce(&format!("{store}-repartition"), &[Record::new("cassette").keyed("cassette")]);
     kafka().judge(format!("commit {} {} 0 1", app.id, app.input));
     app.count("--until now --take-over").fails(1, &["not yet counted", "drained"]);
     app.assert_counts(&[]);

@@ -6,7 +6,7 @@ use std::net::{Shutdown, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 
-use super::{Kafka, PATIENCE, Record, lock, project_path, unique, wait_until};
+use super::{Kafka, Record, TIMEOUT, lock, project_path, unique, wait_until};
 
 /// A line of `topics partitions`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -180,7 +180,7 @@ impl Call {
     fn start(kafka: &Kafka, verb: &str) -> Self {
         static SERVER: LazyLock<(Child, u16)> = LazyLock::new(start_server);
         let socket = TcpStream::connect(("127.0.0.1", SERVER.1)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.set_nodelay(true).unwrap();
         let mut input = BufWriter::new(socket.try_clone().unwrap());
         writeln!(input, "{}\n{}", kafka.bootstrap, verb.split_whitespace().collect::<Vec<_>>().join("\t")).unwrap();

@@ -1,12 +1,13 @@
 //! The harness. A typical test:
 //!
 //! ```ignore
-//! let (kafka, tape, records) = (kafka(), Tape::blank(), numbered(100, 3));
+//! let (kafka, cassette, records) = (kafka(), Cassette::blank(), numbered(100, 3));
 //! let topic = kafka.topic_with("orders", 3, &records);
-//! kafka.ktape(format!("record -t {topic} --until now --cassette {tape}")).succeeds();
-//! assert_same(&kafka.played(&tape, 3, EXACTLY), &records);
+//! kafka.ktape(format!("record -t {topic} --until now --cassette {cassette}")).succeeds();
+//! assert_same(&kafka.played(&cassette, 3, EXACTLY), &records);
 //! ```
 
+mod cassette;
 mod cluster;
 mod command;
 mod fault;
@@ -18,13 +19,13 @@ mod loopback;
 mod raw;
 mod records;
 mod s3;
-mod tape;
 
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+pub use cassette::{Cassette, EXACTLY};
 pub use cluster::{Kafka, kafka, three_brokers};
 pub use command::{Finished, Ktape, Running, ktape};
 pub use fault::{Fault, Gate, Rules};
@@ -37,10 +38,9 @@ pub use raw::RawRecords;
 pub use records::{EPOCH_MS, Record, assert_same, noise, numbered, texts, without_timestamps};
 pub use rustix::process::Signal;
 pub use s3::s3;
-pub use tape::{EXACTLY, Tape};
 
 /// How long anything may take before a test calls it a hang. It is no measure of speed.
-pub const PATIENCE: Duration = Duration::from_secs(240);
+pub const TIMEOUT: Duration = Duration::from_secs(240);
 
 /// Polls until `check` gives a value.
 #[track_caller]
@@ -50,7 +50,7 @@ pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = check() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(100));
     }

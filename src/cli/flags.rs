@@ -1,0 +1,35 @@
+//! Spells the library's errors with the command line's flag names.
+
+use ktape::{Error, Hint, Parameter};
+
+/// The error as one line.
+pub fn message(error: &Error) -> String {
+    let place = error.place().map(|place| format!("{place}: ")).unwrap_or_default();
+    error.hints().iter().fold(format!("{place}{}", error.cause()), |line, own| format!("{line}; {}", hint(own)))
+}
+
+pub fn hint(Hint { text, parameter }: &Hint) -> String {
+    parameter.as_ref().map_or_else(|| text.clone(), |parameter| format!("{text} with {}", flag(parameter)))
+}
+
+fn flag(parameter: &Parameter) -> String {
+    let name = match parameter {
+        Parameter::AllGroups => "--all-groups",
+        Parameter::AllowSource => "--allow-source",
+        Parameter::ApplicationId => "--application-id",
+        Parameter::BootstrapServers => "--bootstrap-servers",
+        Parameter::CreateTopic => "--create-topic",
+        Parameter::Exclude => "--exclude",
+        Parameter::Group => "--group",
+        Parameter::Identity => "--identity",
+        Parameter::Include => "--include",
+        Parameter::MaxGap => "--max-gap",
+        Parameter::Partition => "--partition",
+        Parameter::Resume => "--resume",
+        Parameter::SkipDamaged => "--skip-damaged",
+        Parameter::TopicConfig(value) => return format!("--topic-config {value}"),
+        Parameter::TopicMap => "--topic-map",
+        Parameter::Until => "--until",
+    };
+    name.to_owned()
+}

@@ -1,0 +1,140 @@
+//! Writes a cassette in another format.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+
+use crate::batch::{Chunk, Loss, LossCause, TopicPartition};
+use crate::cassette::{Cassette, Store, kcr};
+use crate::formats::avro;
+use crate::pipeline::{Job, Outcome, Source};
+use crate::{At, Error, Result};
+
+const ENCODINGS_AT_ONCE: usize = 8;
+/// Past this many ranges of records left out, a partition's last range takes in all its further ones.
+const NAMED_OMISSIONS: usize = 100_000;
+
+/// A chunk in the new format.
+struct Encoded {
+    partition: TopicPartition,
+    bytes: Vec<u8>,
+    records: u64,
+    /// The offsets of the records that the format cannot hold, and why.
+    omitted: Vec<(i64, &'static str)>,
+}
+
+/// The records that were left out, as ranges.
+#[derive(Default)]
+struct Omissions(Vec<(TopicPartition, Loss)>);
+
+/// Writes an Avro container file.
+pub async fn to_avro(
+    cassette: &Cassette,
+    max_records: Option<u64>,
+    out: &mut impl Write,
+    job: &Job,
+) -> Result<Outcome> {
+    let encoder = avro::Encoder::new()?;
+    out.write_all(&encoder.header()?)?;
+    let mut parts = encoded(cassette, max_records, job, move |chunk| {
+        let (bytes, records) = (encoder.blocks(&chunk).at(&chunk.partition)?, chunk.record_count());
+        Ok(Encoded { partition: chunk.partition, bytes, records, omitted: Vec::new() })
+    });
+    while let Some(part) = parts.try_next().await? {
+        out.write_all(&part.bytes)?;
+        job.counters.add(&part.partition, part.records, part.bytes.len());
+    }
+    out.flush()?;
+    Ok(Outcome { losses: cassette.losses(), notes: cassette.notes(), ..job.outcome(true) })
+}
+
+/// Writes a cassette that kcr 2.0 plays. A record that its format cannot hold is left out, as a loss.
+pub async fn to_kcr(cassette: &Cassette, max_records: Option<u64>, store: &Store, job: &Job) -> Result<Outcome> {
+    let [topic] = cassette.topics.as_slice() else {
+        let problem = format!("a kcr cassette holds one topic, and this one has {}", cassette.topics.len());
+        return Err(Error::usage(problem).hint("pick one with --include"));
+    };
+    if !store.is_vacant().await? {
+        return Err(Error::failed(format_args!("{store} is not empty")).hint("choose a new or empty folder"));
+    }
+    let (name, partitions) = (&topic.description.name, topic.description.partitions);
+    kcr::save_manifest(store, name, partitions).await?;
+
+    let pace_header = cassette.origin.header_timestamp.clone();
+    let mut parts = encoded(cassette, max_records, job, move |chunk| as_kcr_lines(chunk, pace_header.as_deref()));
+    let (mut next, mut omissions) = (parts.try_next().await?, Omissions::default());
+    for index in 0..partitions {
+        let key = kcr::partition_key(name, index);
+        let mut upload = None;
+        while let Some(part) = next.take_if(|part| part.partition.index == index) {
+            omissions.add(&part);
+            job.counters.add(&part.partition, part.records, part.bytes.len());
+            if part.records > 0 {
+                upload.get_or_insert_with(|| store.create(key.clone())).append(vec![part.bytes.into()]).await?;
+            }
+            next = parts.try_next().await?;
+        }
+        match upload {
+            Some(upload) => upload.finish().await?,
+            None => store.put(&key, Vec::new()).await?,
+        }
+    }
+    let mut notes = cassette.notes();
+    notes.extend(cassette.origin.header_timestamp.iter().map(|name| {
+        format!("the time in the header {name} is written as each record's timestamp, as kcr would have recorded it")
+    }));
+    Ok(Outcome { losses: [cassette.losses(), omissions.0].concat(), notes, ..job.outcome(true) })
+}
+
+/// The cassette's chunks, track after track, encoded on every core until the job is stopped.
+fn encoded(
+    cassette: &Cassette,
+    max_records: Option<u64>,
+    job: &Job,
+    encode: impl Fn(Chunk) -> Result<Encoded> + Send + Sync + 'static,
+) -> BoxStream<'static, Result<Encoded>> {
+    job.counters.expect_records(Some(cassette.stats().records.min(max_records.unwrap_or(u64::MAX))));
+    let encode = Arc::new(encode);
+    let encodings = Source::in_order(cassette, max_records).into_stream().map_ok(move |chunk| {
+        let encode = Arc::clone(&encode);
+        async { tokio::spawn(async move { encode(chunk) }).await? }
+    });
+    encodings.try_buffered(ENCODINGS_AT_ONCE).take_until(job.stop.clone().cancelled_owned()).boxed()
+}
+
+fn as_kcr_lines(chunk: Chunk, pace_header: Option<&str>) -> Result<Encoded> {
+    let (mut bytes, mut records, mut omitted) = (Vec::new(), 0, Vec::new());
+    for batch in &chunk.batches {
+        for record in batch.unpack().at(&chunk.partition)?.records() {
+            let mut record = record.at(&chunk.partition)?;
+            if let Some(time_ms) = pace_header.and_then(|name| record.headers.time_ms(name.as_bytes())) {
+                record.timestamp_ms = time_ms;
+            }
+            match kcr::write_line(&mut bytes, chunk.partition.index, &record) {
+                Ok(()) => records += 1,
+                Err(reason) => omitted.push((record.offset, reason)),
+            }
+        }
+    }
+    Ok(Encoded { partition: chunk.partition, bytes, records, omitted })
+}
+
+impl Omissions {
+    fn add(&mut self, part: &Encoded) {
+        for &(offset, reason) in &part.omitted {
+            let is_full = self.0.len() >= NAMED_OMISSIONS;
+            match self.0.last_mut().filter(|(partition, _)| *partition == part.partition) {
+                Some((_, last)) if last.until == offset && last.detail.as_deref() == Some(reason) => last.until += 1,
+                Some((_, last)) if is_full => {
+                    (last.until, last.detail) = (offset + 1, Some("some of them, too many to name".to_owned()));
+                }
+                _ => {
+                    let loss = Loss::new(offset..offset + 1, LossCause::Unrepresentable);
+                    self.0.push((part.partition.clone(), Loss { detail: Some(reason.to_owned()), ..loss }));
+                }
+            }
+        }
+    }
+}

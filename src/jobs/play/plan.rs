@@ -1,0 +1,162 @@
+//! Works out what goes where, and refuses a playback that would go wrong, before anything is sent.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Aim, PlayOptions};
+use crate::batch::now_ms;
+use crate::cassette::{Cassette, RecordedTopic, Stats};
+use crate::kafka::Cluster;
+use crate::pipeline::{Creation, Pace, Schedule, Target, Timeline, Timestamps};
+use crate::{Error, Result};
+
+/// A longer wait for one record is far more likely a stray timestamp than a wish.
+const LONGEST_WAIT: Duration = Duration::from_hours(24);
+/// The default of `max.message.bytes`.
+const USUAL_BATCH_LIMIT_BYTES: i64 = 1_048_588;
+
+/// A playback that has passed its checks, and has changed nothing yet.
+pub struct Playback {
+    pub(super) cluster: Cluster,
+    pub(super) options: PlayOptions,
+    pub(super) cassette: Cassette,
+    pub(super) targets: Vec<Target>,
+    /// For each of the cassette's topics, its place among the targets.
+    pub(super) target_of_topic: Vec<usize>,
+}
+
+/// The times of one run, in seconds at normal speed.
+#[derive(Default)]
+struct Measure {
+    length: f64,
+    longest_gap: f64,
+}
+
+impl Playback {
+    /// Checks the targets of a cassette that was opened with the options' window.
+    pub async fn prepare(cluster: &Cluster, cassette: Cassette, mut options: PlayOptions) -> Result<Self> {
+        options.header_timestamp = options.header_timestamp.or(cassette.origin.header_timestamp.clone());
+        let names = target_names(&cassette, &options.aim)?;
+        let mut sources: BTreeMap<&Arc<str>, Vec<&RecordedTopic>> = BTreeMap::new();
+        for (name, topic) in names.iter().zip(&cassette.topics) {
+            sources.entry(name).or_default().push(topic);
+        }
+        let wanted = sources.iter().map(|(name, topics)| {
+            (Arc::clone(name), options.creation.clone().map(|creation| suited(creation, topics, options.timestamps)))
+        });
+        let targets = Target::inspect(cluster, wanted.collect()).await?;
+        for (target, topics) in targets.iter().zip(sources.values()) {
+            if !options.allow_source && cassette.origin.cluster_id == Some(cluster.id().unwrap_or_default()) {
+                topics.iter().try_for_each(|topic| check_not_source(target, topic))?;
+            }
+            if options.timestamps == Timestamps::Original {
+                target.check_timestamps(&topics.iter().map(|topic| topic.stats()).sum(), now_ms())?;
+            }
+        }
+        let target_of_topic = names.iter().map(|name| targets.partition_point(|target| target.name < *name)).collect();
+        let playback = Self { cluster: cluster.clone(), options, cassette, targets, target_of_topic };
+        playback.check_waits().await?;
+        Ok(playback)
+    }
+
+    /// Each of the cassette's topics, with its target.
+    pub fn routes(&self) -> impl Iterator<Item = (&RecordedTopic, &Target)> {
+        self.cassette.topics.iter().zip(self.target_of_topic.iter().map(|place| &self.targets[*place]))
+    }
+
+    /// How many records one run sends.
+    pub fn records_per_run(&self) -> u64 {
+        self.cassette.stats().records.min(self.options.window.max_records.unwrap_or(u64::MAX))
+    }
+
+    /// How long one run takes, unless it is unpaced. This reads the whole tape.
+    pub async fn run_length(&self) -> Result<Option<Duration>> {
+        let Some(speed) = self.options.pace.speed() else { return Ok(None) };
+        Ok(Some(Duration::try_from_secs_f64(self.measure().await?.length / speed).unwrap_or(Duration::MAX)))
+    }
+
+    /// What the user should know, beyond the figures.
+    pub fn notes(&self) -> Vec<String> {
+        self.cassette.notes().into_iter().chain(self.targets.iter().filter_map(Target::note_on_checks)).collect()
+    }
+
+    async fn check_waits(&self) -> Result<()> {
+        let PlayOptions { pace, max_gap, header_timestamp, .. } = &self.options;
+        let too_long = |seconds: f64| pace.speed().is_some_and(|speed| seconds / speed > LONGEST_WAIT.as_secs_f64());
+        if let Pace::PerSecond(_) = pace {
+            let refusal = Error::usage("--records-per-second would leave over 24 hours between records");
+            return if too_long(1.0) { Err(refusal) } else { Ok(()) };
+        }
+        // The seals bound every gap, so only a tape that is a day long need be read. They know nothing of headers.
+        let length = if header_timestamp.is_some() { Duration::MAX } else { Stats::length(&self.cassette.stats()) };
+        if !too_long(length.min(max_gap.unwrap_or(Duration::MAX)).as_secs_f64()) {
+            return Ok(());
+        }
+        let gap = self.measure().await?.longest_gap;
+        if too_long(gap) {
+            let hours = gap / pace.speed().unwrap_or(1.0) / 3600.0;
+            return Err(Error::failed(format_args!(
+                "playback would wait {hours:.0} hours for one record, and the most is 24 hours"
+            ))
+            .hint("shorten silences with --max-gap, as in --max-gap 5s"));
+        }
+        Ok(())
+    }
+
+    async fn measure(&self) -> Result<Measure> {
+        let mut timeline = Timeline::open(&self.cassette, self.options.header_timestamp.as_deref()).await?;
+        let (mut schedule, mut measure) = (Schedule::new(self.options.pace, self.options.max_gap), Measure::default());
+        for _ in 0..self.records_per_run() {
+            let Some(cue) = timeline.next().await? else { break };
+            let position = schedule.place(cue.time_ms);
+            measure = Measure { length: position, longest_gap: measure.longest_gap.max(position - measure.length) };
+        }
+        Ok(measure)
+    }
+}
+
+fn target_names(cassette: &Cassette, aim: &Aim) -> Result<Vec<Arc<str>>> {
+    let topics = cassette.topics.iter().map(|topic| topic.description.name.as_str());
+    match aim {
+        Aim::Topic(_) if topics.len() > 1 => {
+            Err(Error::usage(format_args!("the cassette has {} topics, and --topic takes one", topics.len()))
+                .hint("pick one with --include, or send each somewhere with --topic-map"))
+        }
+        Aim::Topic(name) => Ok(topics.map(|_| name.as_str().into()).collect()),
+        Aim::Map(map) => {
+            map.check(|name| cassette.topic(name).is_some())?;
+            let unmapped = |topic| {
+                Error::usage(format_args!("--topic-map does not say where {topic} goes"))
+                    .hint("map it, keep all other names with '*=*', or leave it out with --exclude")
+            };
+            topics.map(|topic| map.rename(topic).map(Arc::from).ok_or_else(|| unmapped(topic))).collect()
+        }
+    }
+}
+
+/// Fills in what a new topic needs to hold these topics' records as their own topics did.
+fn suited(mut creation: Creation, topics: &[&RecordedTopic], timestamps: Timestamps) -> Creation {
+    let descriptions = || topics.iter().map(|topic| &topic.description);
+    creation.partitions = creation.partitions.or(descriptions().map(|topic| topic.partitions).max());
+    let limit = descriptions().filter_map(|topic| topic.settings.number("max.message.bytes")).max();
+    if let Some(limit) = limit.filter(|limit| *limit > USUAL_BATCH_LIMIT_BYTES) {
+        creation.config.entry("max.message.bytes".to_owned()).or_insert_with(|| limit.to_string());
+    }
+    let keeps_for_ever = descriptions().all(|topic| topic.settings.number("retention.ms") == Some(-1));
+    if timestamps == Timestamps::Original && keeps_for_ever {
+        creation.config.entry("retention.ms".to_owned()).or_insert_with(|| "-1".to_owned());
+    }
+    creation
+}
+
+fn check_not_source(target: &Target, topic: &RecordedTopic) -> Result<()> {
+    if target.to_create.is_none() && *target.name == topic.description.name && target.id == topic.description.id {
+        return Err(Error::failed(format_args!(
+            "{} is the very topic that was recorded, so its consumers would get every record again",
+            target.name
+        ))
+        .hint("choose another topic or cluster, or add --allow-source"));
+    }
+    Ok(())
+}

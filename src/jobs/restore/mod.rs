@@ -1,0 +1,96 @@
+//! Brings a cassette's topics and consumer groups back, exactly.
+//!
+//! A restore is its targets' only writer and starts at offset 0, so a record's new offset is the number of records
+//! before it. Resuming, the groups' offsets and the comparison all rest on that.
+
+mod compare;
+mod groups;
+mod plan;
+mod progress;
+mod settings;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+
+pub use self::compare::compare;
+pub use self::groups::Groups;
+pub use self::plan::{Restoration, TopicPlan};
+use crate::batch::TopicPartition;
+use crate::kafka::Ack;
+use crate::pipeline::{Job, Outcome, Route, Source, Timestamps, TopicMap, TopicSink};
+use crate::{Error, Result};
+
+/// How to restore.
+#[derive(Clone, Debug, Default)]
+pub struct RestoreOptions {
+    /// New names. A topic that it does not cover keeps its own.
+    pub map: TopicMap,
+    /// Only the first so many records, partition after partition.
+    pub max_records: Option<u64>,
+    /// Whose offsets to bring back.
+    pub groups: Groups,
+    /// Settings for the topics that are created, which beat the recorded ones.
+    pub topic_config: BTreeMap<String, String>,
+    /// Without a factor, the broker's default.
+    pub replication_factor: Option<i16>,
+    /// Carries on from where the targets end.
+    pub resume: bool,
+}
+
+impl Restoration {
+    /// Creates the topics, sends what they lack, and only then puts their settings and the groups' offsets in place.
+    pub async fn run(&self, job: &Job) -> Result<Outcome> {
+        job.counters.expect_records(Some(self.remaining.stats().records));
+        let resumable = |error: Error| error.hint("once that is mended, run the same restore with --resume");
+        let complete = self.send(job).await.map_err(resumable)?;
+        let mut outcome = Outcome { losses: self.losses.clone(), notes: self.notes.clone(), ..job.outcome(!complete) };
+        if complete {
+            for topic in self.topics.iter().filter(|topic| !topic.deferred.is_empty()) {
+                self.cluster.alter_topic(&topic.target.name, &topic.deferred).await.map_err(resumable)?;
+            }
+            groups::commit(&self.cluster, &self.groups).await.map_err(resumable)?;
+        } else {
+            outcome.notes.push("run the same restore with --resume to finish it".to_owned());
+        }
+        Ok(outcome)
+    }
+
+    /// Says whether it came to the end.
+    async fn send(&self, job: &Job) -> Result<bool> {
+        let mut expected_offsets = self.ends.clone();
+        let check = move |ack: &Ack<'_>| check_offset(ack, &mut expected_offsets);
+        let targets = self.topics.iter().map(|topic| topic.target.clone()).collect();
+        let mut sink =
+            TopicSink::open(&self.cluster, targets, Timestamps::Original, Arc::clone(&job.counters), check).await?;
+
+        let places: HashMap<_, _> =
+            self.topics.iter().enumerate().map(|(place, topic)| (topic.source.as_str(), place)).collect();
+        let route =
+            |partition: &TopicPartition| Route { target: places[&*partition.topic], partition: partition.index };
+        let mut chunks = std::pin::pin!(sink.fitted(Source::abreast(&self.remaining, None), route));
+        let sending = async {
+            while let Some(chunk) = chunks.try_next().await? {
+                sink.pass(chunk).await?;
+            }
+            Ok::<_, Error>(())
+        };
+        let sent = job.stop.run_until_cancelled(sending).await.transpose();
+        sink.flush().await?;
+        Ok(sent?.is_some())
+    }
+}
+
+fn check_offset(ack: &Ack<'_>, expected_offsets: &mut HashMap<TopicPartition, i64>) -> Result<()> {
+    let expected = expected_offsets.entry(ack.partition.clone()).or_default();
+    if let Some(offset) = ack.offset.filter(|offset| offset != expected) {
+        return Err(Error::failed(format_args!(
+            "{}: records meant for offset {expected} were stored at {offset}, so something else is writing there; \
+             stop it and delete the topic",
+            ack.partition
+        )));
+    }
+    *expected += i64::from(ack.records);
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! A cassette as a job sees it: some of its topics, through a window.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{Position, TopicFilter, Window};
+use crate::batch::{Loss, TopicPartition};
+use crate::cassette::{Cassette, RecordedPartition, Store, kcr};
+use crate::{Error, Result};
+
+const TRACKS_AT_ONCE: usize = 16;
+
+/// Names a cassette, and those of its topics that are meant.
+#[derive(Clone, Debug)]
+pub struct Selection {
+    /// Where it is.
+    pub store: Store,
+    /// Which topics.
+    pub filter: TopicFilter,
+}
+
+impl Selection {
+    /// All of the cassette in a store.
+    pub fn whole(store: Store) -> Self {
+        Self { store, filter: TopicFilter::default() }
+    }
+
+    /// Opens it, with its tracks cut to the window. `max_records` is left to the reader.
+    pub async fn open(&self, window: &Window) -> Result<Cassette> {
+        let wanted = |name: &str| self.filter.accepts(name);
+        let mut cassette = match kcr::open(&self.store, wanted).await? {
+            Some(cassette) => cassette,
+            None => Cassette::open(&self.store, wanted).await?,
+        };
+        if cassette.topics.is_empty() && (self.filter.include.is_some() || self.filter.exclude.is_some()) {
+            return Err(Error::failed(format_args!("no topic of {} matches", self.store))
+                .hint("a pattern must match a whole name; `ktape info` lists them"));
+        }
+        let end_ms = cassette.stats().latest_ms.unwrap_or(0);
+        for topic in &mut cassette.topics {
+            topic.partitions.retain(|track| window.has_partition(track.partition().index));
+        }
+        window.check(&cassette.partitions().map(|track| track.partition().index).collect::<Vec<_>>())?;
+        if window.from.is_none() && window.until.is_none() {
+            return Ok(cassette);
+        }
+
+        let [from, until] = [window.from.unwrap_or(Position::Beginning), window.until.unwrap_or(Position::End)];
+        let (from, until) = (from.counted_from(end_ms), until.counted_from(end_ms));
+        let cuts = stream::iter(cassette.partitions().cloned().collect::<Vec<_>>()).map(|track| async move {
+            track.narrowed(offset_in(&track, from).await?..offset_in(&track, until).await?).await
+        });
+        let cut: Vec<_> = cuts.buffered(TRACKS_AT_ONCE).try_collect().await?;
+        for (track, cut) in cassette.topics.iter_mut().flat_map(|topic| &mut topic.partitions).zip(cut) {
+            *track = Arc::new(cut);
+        }
+        Ok(cassette)
+    }
+}
+
+async fn offset_in(track: &RecordedPartition, position: Position) -> Result<i64> {
+    match position {
+        Position::Beginning | Position::Before(_) => Ok(0),
+        Position::End => Ok(i64::MAX),
+        Position::Offset(offset) => Ok(offset),
+        Position::Time(time_ms) => track.offset_at_time(time_ms).await,
+    }
+}
+
+impl Cassette {
+    /// Every loss that its tracks tell of.
+    pub fn losses(&self) -> Vec<(TopicPartition, Loss)> {
+        self.partitions()
+            .flat_map(|track| track.losses.iter().map(|loss| (track.partition().clone(), loss.clone())))
+            .collect()
+    }
+
+    /// What a job that reads it should pass on to the user.
+    pub fn notes(&self) -> Vec<String> {
+        let unclosed =
+            "the cassette was not closed: its recorder crashed or is still running, so it ends at its last whole batch";
+        self.remarks.iter().cloned().chain((!self.closed).then(|| unclosed.to_owned())).collect()
+    }
+}
