@@ -15,6 +15,8 @@ pub mod kafka;
 mod parameter;
 pub mod pipeline;
 mod retry;
+#[cfg(test)]
+mod simulation;
 mod topic;
 
 pub use error::{At, Error, ErrorKind, Hint, Result};

@@ -31,5 +31,9 @@ pub fn is_time(timestamp_ms: i64) -> bool {
 
 /// The present, as a Kafka timestamp.
 pub fn now_ms() -> i64 {
+    #[cfg(test)]
+    if let Some(simulated) = crate::simulation::now_ms() {
+        return simulated;
+    }
     jiff::Timestamp::now().as_millisecond()
 }

@@ -49,13 +49,21 @@ impl Connection {
         opened.unwrap_or_else(|_| Err(silent_for(settings.connect_timeout)))
     }
 
-    async fn handshake(address: &str, settings: &Settings) -> Result<Self> {
+    async fn dial(address: &str, settings: &Settings) -> Result<Box<dyn Stream>> {
+        #[cfg(test)]
+        if let Some(simulated) = crate::simulation::connect(address, &settings.client_id) {
+            return Ok(Box::new(simulated.map_err(network)?));
+        }
         let socket = TcpStream::connect(address).await.map_err(network)?;
         socket.set_nodelay(true).map_err(network)?;
-        let stream: Box<dyn Stream> = match &settings.tls {
+        Ok(match &settings.tls {
             Some(tls) => Box::new(tls::start(socket, address, tls).await?),
             None => Box::new(socket),
-        };
+        })
+    }
+
+    async fn handshake(address: &str, settings: &Settings) -> Result<Self> {
+        let stream = Self::dial(address, settings).await?;
         let mut connection = Self { stream, encoder: Encoder::new(&settings.client_id), expires_at: None };
         let versions = connection.call(ApiVersionsRequest::default(), settings).await?;
         api::check(versions.error_code)?;
