@@ -4,7 +4,7 @@ use std::error::Error as Cause;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
@@ -13,7 +13,7 @@ use object_store::azure::MicrosoftAzureBuilder;
 use object_store::client::{HttpError, HttpErrorKind};
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, PutPayload, RetryConfig, RetryError};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig, RetryError};
 use tokio::sync::Semaphore;
 
 use super::Entry;
@@ -67,29 +67,36 @@ impl Bucket {
         let url = format!("{scheme}://{place}");
         let unusable = |cause| Error::failed(cause).at(&url).hint(format_args!("check the {variables} variables"));
         let (client, root) = (client.map_err(unusable)?, Path::parse(root).map_err(Error::usage)?);
-        Ok(Self { url, client, root, variables, turns: Semaphore::new(REQUESTS_AT_ONCE), has_answered: false.into() })
+        Ok(Self::with_client(url, client, root, variables))
     }
 
-    pub async fn list(&self, folder: &str, depth: usize) -> Result<Vec<Entry>> {
+    pub fn with_client(url: String, client: Arc<dyn ObjectStore>, root: Path, variables: &'static str) -> Self {
+        Self { url, client, root, variables, turns: Semaphore::new(REQUESTS_AT_ONCE), has_answered: false.into() }
+    }
+
+    pub async fn scan<T: Clone>(&self, folder: &str, depth: usize, start: T, visit: fn(&mut T, Entry)) -> Result<T> {
         let prefix = self.path(folder)?;
         let deepest = prefix.parts().count() + depth;
-        let objects = || {
-            let near = self.client.list(Some(&prefix)).try_filter_map(|object| {
-                let entry = self.key(&object.location).map(|key| Entry { key, length: object.size });
-                std::future::ready(Ok(entry.filter(|_| object.location.parts().count() <= deepest)))
-            });
-            near.try_collect()
+        let attempt = || async {
+            let (mut objects, mut state) = (self.client.list(Some(&prefix)), start.clone());
+            while let Some(object) = objects.try_next().await? {
+                if let Some(key) = self.key(&object.location).filter(|_| object.location.parts().count() <= deepest) {
+                    visit(&mut state, Entry { key, length: object.size });
+                }
+            }
+            Ok(state)
         };
-        self.retrying(objects).await
+        self.retrying(attempt).await
     }
 
-    pub async fn is_vacant(&self) -> Result<bool> {
+    /// Stores list keys in order, so this takes one request however many there are.
+    pub async fn first_key(&self, folder: &str, accept: fn(&str) -> bool) -> Result<Option<String>> {
+        let prefix = self.path(folder)?;
         let first = || async {
-            let shown = |path: &Path| self.key(path).is_some_and(|key| !key.is_empty() && !key.starts_with('.'));
-            let objects = self.client.list(Some(&self.root));
-            objects.try_filter(|object| std::future::ready(shown(&object.location))).next().await.transpose()
+            let keys = self.client.list(Some(&prefix)).map_ok(|object| self.key(&object.location).unwrap_or_default());
+            keys.try_filter(|key| std::future::ready(accept(key))).next().await.transpose()
         };
-        Ok(self.retrying(first).await?.is_none())
+        self.retrying(first).await
     }
 
     /// A whole object, or as little as shows that it is past the limit.
@@ -114,6 +121,17 @@ impl Bucket {
     pub async fn put(&self, key: &str, payload: PutPayload) -> Result<()> {
         let path = self.path(key)?;
         self.retrying(|| self.client.put(&path, payload.clone())).await.map(drop)
+    }
+
+    pub async fn put_new(&self, key: &str, payload: PutPayload) -> Result<bool> {
+        let path = self.path(key)?;
+        let attempt = || async {
+            match self.client.put_opts(&path, payload.clone(), PutMode::Create.into()).await {
+                Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+                outcome => outcome.map(|_| true),
+            }
+        };
+        self.retrying(attempt).await
     }
 
     pub async fn remove(&self, key: &str) -> Result<()> {
@@ -142,7 +160,7 @@ impl Bucket {
                 Err(error) => self.explain(&error),
             };
             let patience = if self.has_answered.load(Ordering::Relaxed) { TIMEOUT } else { FIRST_CONTACT_TIMEOUT };
-            tokio::time::sleep(retry.after(error, Instant::now(), patience)?).await;
+            tokio::time::sleep(retry.after(error, tokio::time::Instant::now().into_std(), patience)?).await;
         }
     }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::Semaphore;
 
-use super::Entry;
+use super::{Entry, is_content};
 
 /// Bounds the open files. Many syncs at once are cheap, as the file system commits them together.
 const OPERATIONS_AT_ONCE: usize = 32;
@@ -30,12 +30,30 @@ impl Folder {
         if key.is_empty() { self.root.to_path_buf() } else { self.root.join(key) }
     }
 
-    pub async fn list(&self, folder: &str, depth: usize) -> io::Result<Vec<Entry>> {
+    pub async fn scan<T: Send + 'static>(
+        &self,
+        folder: &str,
+        depth: usize,
+        mut state: T,
+        visit: fn(&mut T, Entry),
+    ) -> io::Result<T> {
         let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
         self.with_path(folder, move |path| {
-            let mut entries = Vec::new();
-            unless_missing(walk(path, &prefix, depth, &mut entries))?;
-            Ok(entries)
+            unless_missing(walk(path, &prefix, depth, &mut |entry| visit(&mut state, entry)))?;
+            Ok(state)
+        })
+        .await
+    }
+
+    pub async fn first_key(&self, folder: &str, accept: fn(&str) -> bool) -> io::Result<Option<String>> {
+        let prefix = folder.to_owned();
+        self.with_path(folder, move |path| {
+            let mut first = None;
+            for entry in unless_missing(fs::read_dir(path))?.into_iter().flatten() {
+                let key = Some(format!("{prefix}/{}", entry?.file_name().display())).filter(|key| accept(key));
+                first = first.into_iter().chain(key).min();
+            }
+            Ok(first)
         })
         .await
     }
@@ -43,7 +61,7 @@ impl Folder {
     pub async fn is_vacant(&self) -> io::Result<bool> {
         self.with_path("", |path| {
             let names = unless_missing(fs::read_dir(path))?.into_iter().flatten().map(|entry| Ok(entry?.file_name()));
-            Ok(names.collect::<io::Result<Vec<_>>>()?.iter().all(|name| name.as_encoded_bytes().starts_with(b".")))
+            Ok(!names.collect::<io::Result<Vec<_>>>()?.iter().any(|name| is_content(&name.to_string_lossy())))
         })
         .await
     }
@@ -73,15 +91,19 @@ impl Folder {
         .await
     }
 
-    pub async fn put(&self, key: &str, bytes: Vec<u8>) -> io::Result<()> {
+    /// Says whether it wrote the file.
+    pub async fn put(&self, key: &str, bytes: Vec<u8>, may_replace: bool) -> io::Result<bool> {
         self.with_path(key, move |path| {
             let folder = parent_of(path);
             make_folder(folder)?;
             let mut draft = tempfile::NamedTempFile::new_in(folder)?;
             draft.as_file_mut().write_all(&bytes)?;
             draft.as_file().sync_data()?;
-            draft.persist(path)?;
-            File::open(folder)?.sync_all()
+            match if may_replace { draft.persist(path) } else { draft.persist_noclobber(path) } {
+                Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => Ok(false),
+                Err(failure) => Err(failure.error),
+                Ok(_) => File::open(folder)?.sync_all().map(|()| true),
+            }
         })
         .await
     }
@@ -126,7 +148,7 @@ impl Folder {
 }
 
 /// Links are not followed, so nothing that is listed lies outside the cassette.
-fn walk(folder: &Path, prefix: &str, depth: usize, entries: &mut Vec<Entry>) -> io::Result<()> {
+fn walk(folder: &Path, prefix: &str, depth: usize, visit: &mut dyn FnMut(Entry)) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         // A writer's draft, or a pruned segment, may go while we look.
@@ -134,9 +156,9 @@ fn walk(folder: &Path, prefix: &str, depth: usize, entries: &mut Vec<Entry>) -> 
             continue;
         };
         if metadata.is_file() {
-            entries.push(Entry { key: format!("{prefix}{name}"), length: metadata.len() });
+            visit(Entry { key: format!("{prefix}{name}"), length: metadata.len() });
         } else if metadata.is_dir() && depth > 1 {
-            walk(&entry.path(), &format!("{prefix}{name}/"), depth - 1, entries)?;
+            walk(&entry.path(), &format!("{prefix}{name}/"), depth - 1, visit)?;
         }
     }
     Ok(())

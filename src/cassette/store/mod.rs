@@ -41,6 +41,12 @@ impl Store {
         }))
     }
 
+    /// A store behind any client.
+    #[cfg(test)]
+    pub(crate) fn in_bucket(client: Arc<dyn object_store::ObjectStore>) -> Self {
+        Self(Medium::Bucket(Arc::new(Bucket::with_client("s3://test".into(), client, "cassette".into(), "AWS_"))))
+    }
+
     /// This place if it is unused, or else the first that is with `-2`, `-3`, … after its name.
     pub(crate) async fn or_next_unused(&self) -> Result<Self> {
         let (mut store, mut number) = (self.clone(), 1);
@@ -78,9 +84,28 @@ impl Store {
 
     /// The files up to `depth` levels below a folder, in no order. A folder that is missing has none.
     pub(crate) async fn list(&self, key: &str, depth: usize) -> Result<Vec<Entry>> {
+        self.scan(key, depth, Vec::new(), Vec::push).await
+    }
+
+    /// The same, for more files than should be held in memory.
+    pub(crate) async fn scan<T: Clone + Send + 'static>(
+        &self,
+        key: &str,
+        depth: usize,
+        start: T,
+        visit: fn(&mut T, Entry),
+    ) -> Result<T> {
         match &self.0 {
-            Medium::Folder(folder) => folder.list(key, depth).await.at(self.show(key)),
-            Medium::Bucket(bucket) => bucket.list(key, depth).await.at(self.show(key)),
+            Medium::Folder(folder) => folder.scan(key, depth, start, visit).await.at(self.show(key)),
+            Medium::Bucket(bucket) => bucket.scan(key, depth, start, visit).await.at(self.show(key)),
+        }
+    }
+
+    /// Of the keys in a folder that `accept` takes, the one that sorts first.
+    pub(crate) async fn first_key(&self, key: &str, accept: fn(&str) -> bool) -> Result<Option<String>> {
+        match &self.0 {
+            Medium::Folder(folder) => folder.first_key(key, accept).await.at(self.show(key)),
+            Medium::Bucket(bucket) => bucket.first_key(key, accept).await.at(self.show(key)),
         }
     }
 
@@ -88,7 +113,7 @@ impl Store {
     pub(crate) async fn is_vacant(&self) -> Result<bool> {
         match &self.0 {
             Medium::Folder(folder) => folder.is_vacant().await.at(self),
-            Medium::Bucket(bucket) => bucket.is_vacant().await.at(self),
+            Medium::Bucket(bucket) => Ok(bucket.first_key("", is_content).await.at(self)?.is_none()),
         }
     }
 
@@ -120,8 +145,16 @@ impl Store {
     /// Writes a whole file. It appears at once and entire, and is durable when this returns.
     pub(crate) async fn put(&self, key: &str, bytes: Vec<u8>) -> Result<()> {
         match &self.0 {
-            Medium::Folder(folder) => folder.put(key, bytes).await.at(self.show(key)),
+            Medium::Folder(folder) => folder.put(key, bytes, true).await.map(drop).at(self.show(key)),
             Medium::Bucket(bucket) => bucket.put(key, bytes.into()).await.at(self.show(key)),
+        }
+    }
+
+    /// The same, unless the file exists: then it gives `false`. That may be our own write, whose answer was lost.
+    pub(crate) async fn put_new(&self, key: &str, bytes: Vec<u8>) -> Result<bool> {
+        match &self.0 {
+            Medium::Folder(folder) => folder.put(key, bytes, false).await.at(self.show(key)),
+            Medium::Bucket(bucket) => bucket.put_new(key, bytes.into()).await.at(self.show(key)),
         }
     }
 
@@ -137,6 +170,11 @@ impl Store {
     pub(crate) fn create(&self, key: String) -> Upload {
         Upload { store: self.clone(), key, buffer: Vec::new(), written_bytes: 0, synced_bytes: 0 }
     }
+}
+
+/// Hidden files, and the `lost+found` of a new volume, leave a place empty.
+fn is_content(name: &str) -> bool {
+    !name.is_empty() && !name.starts_with('.') && name != "lost+found"
 }
 
 impl fmt::Display for Store {
