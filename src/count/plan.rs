@@ -67,7 +67,8 @@ impl Topics {
         let shaped = |config| Some(Creation { partitions, replication_factor: None, config });
 
         // Counts carry their sentences' times, so a shorter retention could delete them as soon as they are written.
-        let input_config = cluster.topic_configs(std::slice::from_ref(&input.name)).await?.pop().unwrap_or_default();
+        let input_config = cluster.topic_configs(std::slice::from_ref(&input.name)).await?.pop();
+        let input_config = input_config.and_then(Result::ok).unwrap_or_default();
         let retention = if input_config.has_policy("delete") { input_config.get("retention.ms") } else { Some("-1") };
         let retention = retention.filter(|_| input_config.is_known());
         let wanted = vec![(output, shaped(settings([("retention.ms", retention)])))];

@@ -1,18 +1,21 @@
 //! Creates topics, and reads and changes their settings.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
-use kafka_protocol::messages::{CreateTopicsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest};
+use kafka_protocol::messages::{
+    CreateTopicsRequest, CreateTopicsResponse, DescribeConfigsRequest, IncrementalAlterConfigsRequest,
+};
 use kafka_protocol::protocol::StrBytes;
 
 use super::api::{api, check_explained, text};
 use super::{Cluster, Topic};
-use crate::{At, Error, Result, TopicConfig};
+use crate::retry::{Retry, is_retriable};
+use crate::{At, Error, ErrorKind, Result, TopicConfig};
 
 api!(CreateTopicsRequest, 2..=7);
 api!(DescribeConfigsRequest, 1..=4);
@@ -36,11 +39,21 @@ pub struct NewTopic {
     pub replication_factor: Option<i16>,
     /// Settings of its own.
     pub config: BTreeMap<String, String>,
+    /// Makes it an [`ErrorKind::Conflict`] if someone else creates the topic first.
+    pub exclusive: bool,
 }
 
+/// The partition count and the settings that a new topic gets, as far as the broker tells.
+type Shape = (Option<i32>, TopicConfig);
+
 impl Cluster {
-    /// The settings of each topic, in the order asked.
-    pub async fn topic_configs(&self, names: &[Arc<str>]) -> Result<Vec<TopicConfig>> {
+    /// The settings of each topic, in the order asked. They are empty where the broker has none to report.
+    ///
+    /// One topic's error, such as [`ErrorKind::Denied`], is not retried and does not affect the others.
+    pub async fn topic_configs(&self, names: &[Arc<str>]) -> Result<Vec<Result<TopicConfig>>> {
+        if names.is_empty() {
+            return Ok(Vec::new());
+        }
         let resources = names.iter().map(|name| {
             DescribeConfigsResource::default()
                 .with_resource_type(TOPIC_RESOURCE)
@@ -48,43 +61,80 @@ impl Cluster {
                 .with_configuration_keys(None)
         });
         let request = DescribeConfigsRequest::default().with_resources(resources.collect());
-        let mut configs = self
-            .retrying(|| async {
-                let mut configs = HashMap::new();
-                let response = unless_withheld(self.ask_any(request.clone()).await)?;
-                for result in response.into_iter().flat_map(|response| response.results) {
-                    let name = result.resource_name.to_string();
-                    let outcome = check_explained(result.error_code, result.error_message.as_ref());
-                    unless_withheld(outcome.at(format_args!("the settings of {name}")))?;
-                    let entries =
-                        result.configs.into_iter().map(|entry| (entry.name, entry.value, entry.config_source));
-                    configs.insert(name, config_of(entries));
-                }
-                Ok(configs)
-            })
-            .await?;
-        Ok(names.iter().map(|name| configs.remove(&**name).unwrap_or_default()).collect())
+        let results = match self.retrying(|| self.ask_any(request.clone())).await {
+            Err(error) if error.is(ResponseError::UnsupportedVersion) => {
+                return Ok(vec![Ok(TopicConfig::default()); names.len()]);
+            }
+            response => response?.results,
+        };
+        let results: HashMap<_, _> = results.iter().map(|result| (result.resource_name.as_str(), result)).collect();
+        let config = |name: &str| {
+            let result = results.get(name).ok_or_else(not_answered)?;
+            check_explained(result.error_code, result.error_message.as_ref())
+                .map_err(|error| needing(error, "DescribeConfigs", name))?;
+            Ok::<_, Error>(config_of(result.configs.iter().map(|own| (&own.name, &own.value, own.config_source))))
+        };
+        Ok(names.iter().map(|name| config(name).at(format_args!("the settings of {name}"))).collect())
     }
 
-    /// Asks whether the topics could be created, and gives the partition count and settings that each would have.
-    pub async fn validate_creation(&self, topics: &[NewTopic]) -> Result<Vec<(Option<i32>, TopicConfig)>> {
-        self.request_creation(topics, true).await
+    /// Asks whether each topic could be created. Only the first with each partition count is tried at that size.
+    pub(crate) async fn validate_creation(&self, topics: &[NewTopic]) -> Result<Vec<Result<Shape>>> {
+        let mut sizes = HashSet::new();
+        self.validate(topics, |topic| sizes.insert((topic.partitions, topic.replication_factor))).await
+    }
+
+    /// Asks whether each topic could be created with its settings, whatever its size.
+    pub(crate) async fn validate_settings(&self, topics: &[NewTopic]) -> Result<Vec<Result<Shape>>> {
+        self.validate(topics, |_| false).await
+    }
+
+    /// A validation spends as much of the controller's mutation quota as a creation: one unit for each partition.
+    async fn validate(
+        &self,
+        topics: &[NewTopic],
+        mut at_full_size: impl FnMut(&NewTopic) -> bool,
+    ) -> Result<Vec<Result<Shape>>> {
+        let mut trials = topics.to_vec();
+        for trial in trials.iter_mut().filter(|trial| !at_full_size(trial)) {
+            trial.partitions = trial.partitions.map(|_| 1);
+        }
+        let mut outcomes = self.request_creation(&trials, true).await?;
+        for ((outcome, trial), topic) in outcomes.iter_mut().zip(&trials).zip(topics) {
+            // A policy may require a least number of partitions.
+            let is_policy = outcome.as_ref().is_err_and(|error| error.is(ResponseError::PolicyViolation));
+            if is_policy && trial.partitions != topic.partitions {
+                *outcome = self.request_creation(std::slice::from_ref(topic), true).await?.remove(0);
+            }
+            if let Ok((partitions, _)) = outcome {
+                *partitions = topic.partitions.or(*partitions);
+            }
+        }
+        Ok(outcomes)
     }
 
     /// Creates those of the topics that do not exist, and waits until all can be described.
     pub async fn create_topics(&self, topics: &[NewTopic]) -> Result<Vec<Topic>> {
-        self.request_creation(topics, false).await?;
+        for some in topics.chunks(TOPICS_PER_CREATION) {
+            self.request_creation(some, false).await?.into_iter().try_for_each(|outcome| outcome.map(drop))?;
+        }
         let names: Vec<_> = topics.iter().map(|topic| Arc::clone(&topic.name)).collect();
         self.retrying(|| async {
             let found = self.refresh(Some(&names)).await?;
-            let unseen = Error::from(ResponseError::UnknownTopicOrPartition).at("waiting for the new topics");
+            let unseen = Error::new(ErrorKind::NotYet, "the brokers do not list the new topics yet");
             if found.len() < names.len() { Err(unseen) } else { Ok(found) }
         })
         .await
     }
 
     /// Sets each named setting of a topic, or with no value gives it back to the broker's default.
-    pub(crate) async fn alter_topic(&self, name: &str, changes: &BTreeMap<String, Option<String>>) -> Result<()> {
+    ///
+    /// With `validate_only`, the topic need not exist: a controller checks the permission and the values first.
+    pub(crate) async fn alter_topic(
+        &self,
+        name: &str,
+        changes: &BTreeMap<String, Option<String>>,
+        validate_only: bool,
+    ) -> Result<()> {
         let changes = changes.iter().map(|(setting, value)| {
             AlterableConfig::default()
                 .with_name(text(setting))
@@ -95,44 +145,78 @@ impl Cluster {
             .with_resource_type(TOPIC_RESOURCE)
             .with_resource_name(text(name))
             .with_configs(changes.collect());
-        let request = IncrementalAlterConfigsRequest::default().with_resources(vec![topic]);
+        let request =
+            IncrementalAlterConfigsRequest::default().with_resources(vec![topic]).with_validate_only(validate_only);
         let attempt = || async {
-            let results = self.ask_any(request.clone()).await?.responses;
-            results.iter().try_for_each(|result| check_explained(result.error_code, result.error_message.as_ref()))
+            let result = self.ask_any(request.clone()).await?.responses.pop().ok_or_else(not_answered)?;
+            match check_explained(result.error_code, result.error_message.as_ref()) {
+                Err(error) if validate_only && error.is(ResponseError::UnknownTopicOrPartition) => Ok(()),
+                outcome => outcome.map_err(|error| needing(error, "AlterConfigs", name)),
+            }
         };
         self.retrying(attempt).await.at(format_args!("cannot change the settings of {name}"))
     }
 
-    async fn request_creation(&self, topics: &[NewTopic], rehearsal: bool) -> Result<Vec<(Option<i32>, TopicConfig)>> {
-        let mut outcomes = HashMap::new();
+    /// Gives an outcome for each topic, in order. Only those that may yet succeed are asked for again.
+    async fn request_creation(&self, topics: &[NewTopic], validate_only: bool) -> Result<Vec<Result<Shape>>> {
+        let mut all = Vec::new();
         for some in topics.chunks(TOPICS_PER_CREATION) {
-            let request = CreateTopicsRequest::default()
-                .with_topics(some.iter().map(creatable).collect())
-                .with_timeout_ms(self.settings().request_timeout_ms())
-                .with_validate_only(rehearsal);
-            let attempt = || async {
-                let results = self.ask_controller(request.clone()).await?.topics;
-                // A topic may exist because an earlier attempt's answer was lost.
-                for result in
-                    results.iter().filter(|result| result.error_code != ResponseError::TopicAlreadyExists.code())
-                {
-                    check_explained(result.error_code, result.error_message.as_ref())
-                        .at(format_args!("cannot create the topic {}", result.name.as_str()))?;
-                }
-                Ok(results)
-            };
-            for result in self.retrying(attempt).await? {
-                let entries =
-                    result.configs.into_iter().flatten().map(|entry| (entry.name, entry.value, entry.config_source));
-                let partitions = Some(result.num_partitions).filter(|count| *count > 0);
-                outcomes.insert(result.name.to_string(), (partitions, config_of(entries)));
+            let mut outcomes = vec![Err(Error::new(ErrorKind::NotYet, "not asked for yet")); some.len()];
+            let (mut retry, mut in_doubt) = (Retry::default(), false);
+            loop {
+                let is_open = |outcome: &Result<Shape>| outcome.as_ref().is_err_and(is_retriable);
+                let open: Vec<_> = some.iter().zip(&mut outcomes).filter(|(_, outcome)| is_open(outcome)).collect();
+                let request = CreateTopicsRequest::default()
+                    .with_topics(open.iter().map(|(topic, _)| creatable(topic)).collect())
+                    .with_timeout_ms(self.settings().request_timeout_ms())
+                    .with_validate_only(validate_only);
+                let (error, is_unanswered) = match self.ask_controller(request).await {
+                    Ok(response) => {
+                        for (topic, outcome) in open {
+                            *outcome = creation_outcome(topic, &response, in_doubt)
+                                .at(format_args!("cannot create the topic {}", topic.name));
+                        }
+                        let Some(Err(error)) = outcomes.iter().find(|outcome| is_open(outcome)) else { break };
+                        (error.clone(), !error.is(ResponseError::ThrottlingQuotaExceeded))
+                    }
+                    Err(error) => (error, true),
+                };
+                in_doubt |= is_unanswered;
+                tokio::time::sleep(self.wait_after(error, &mut retry)?).await;
             }
+            all.extend(outcomes);
         }
-        Ok(topics.iter().map(|topic| outcomes.remove(&*topic.name).unwrap_or_default()).collect())
+        Ok(all)
     }
 }
 
-fn config_of(entries: impl Iterator<Item = (StrBytes, Option<StrBytes>, i8)>) -> TopicConfig {
+/// With `in_doubt`, the topic may exist because an earlier attempt's answer was lost.
+fn creation_outcome(topic: &NewTopic, response: &CreateTopicsResponse, in_doubt: bool) -> Result<Shape> {
+    let result = response.topics.iter().find(|result| result.name.as_str() == &*topic.name).ok_or_else(not_answered)?;
+    if result.error_code != ResponseError::TopicAlreadyExists.code() {
+        check_explained(result.error_code, result.error_message.as_ref())
+            .map_err(|error| needing(error, "Create", &topic.name))?;
+    } else if topic.exclusive && !in_doubt {
+        return Err(Error::new(ErrorKind::Conflict, "someone else has just created it")
+            .hint("check that no other restore is running"));
+    }
+    let entries = result.configs.iter().flatten().map(|own| (&own.name, &own.value, own.config_source));
+    Ok((Some(result.num_partitions).filter(|count| *count > 0), config_of(entries)))
+}
+
+fn not_answered() -> Error {
+    Error::failed("the broker's answer leaves the topic out")
+}
+
+/// Names the ACL, if the lack of one is the cause.
+fn needing(error: Error, operation: &str, topic: &str) -> Error {
+    match error.kind() {
+        ErrorKind::Denied => error.hint(format_args!("the login needs the ACL {operation} on the topic {topic}")),
+        _ => error,
+    }
+}
+
+fn config_of<'a>(entries: impl Iterator<Item = (&'a StrBytes, &'a Option<StrBytes>, i8)>) -> TopicConfig {
     let mut config = TopicConfig::default();
     for (name, value, source) in entries {
         let Some(value) = value else { continue };
@@ -153,14 +237,4 @@ fn creatable(topic: &NewTopic) -> CreatableTopic {
         .with_num_partitions(topic.partitions.unwrap_or(-1))
         .with_replication_factor(topic.replication_factor.unwrap_or(-1))
         .with_configs(config.collect())
-}
-
-/// Turns "cannot" and "may not" into no answer.
-fn unless_withheld<T>(outcome: Result<T>) -> Result<Option<T>> {
-    use ResponseError::{ClusterAuthorizationFailed, TopicAuthorizationFailed, UnsupportedVersion};
-    let withheld = [UnsupportedVersion, TopicAuthorizationFailed, ClusterAuthorizationFailed];
-    match outcome {
-        Err(error) if withheld.iter().any(|reason| error.is(*reason)) => Ok(None),
-        outcome => outcome.map(Some),
-    }
 }

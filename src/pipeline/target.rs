@@ -9,7 +9,7 @@ use crate::batch::{Codec, MAX_BATCH_BYTES, Requirements, TopicPartition};
 use crate::cassette::Stats;
 use crate::kafka::{Cluster, NewTopic, Settings, Topic};
 use crate::topic::check_partition_count;
-use crate::{Error, Result, TopicConfig, check_topic_name};
+use crate::{Error, ErrorKind, Parameter, Result, TopicConfig, check_topic_name};
 
 /// How to create a topic that is missing.
 #[derive(Clone, Debug, Default)]
@@ -18,8 +18,25 @@ pub struct Creation {
     pub partitions: Option<i32>,
     /// Without a factor, the broker's default.
     pub replication_factor: Option<i16>,
-    /// Settings of the topic's own.
+    /// Settings of the topic's own. A key of the form `TOPIC:KEY` is for that topic alone, and beats a plain one.
     pub config: BTreeMap<String, String>,
+}
+
+/// Those of some settings, keyed as in [`Creation::config`], that apply to one topic.
+pub(crate) fn settings_for(config: &BTreeMap<String, String>, topic: &str) -> BTreeMap<String, String> {
+    let plain = config.iter().filter(|(key, _)| !key.contains(':')).map(|(key, value)| (key.as_str(), value));
+    let own = config.iter().filter_map(|(key, value)| Some((key.strip_prefix(topic)?.strip_prefix(':')?, value)));
+    plain.chain(own).map(|(key, value)| (key.to_owned(), value.clone())).collect()
+}
+
+/// Refuses a setting for a topic that is not among the targets, as it is probably a typo.
+pub(crate) fn check_named_topics(config: &BTreeMap<String, String>, targets: &[Arc<str>]) -> Result<()> {
+    let mut named = config.keys().filter_map(|key| key.split_once(':'));
+    match named.find(|(topic, _)| !targets.iter().any(|name| **name == **topic)) {
+        Some((topic, key)) => Err(Error::usage(format_args!("{key} is given for {topic}, which is not a target"))
+            .hint("use the name that the topic has after any renaming")),
+        None => Ok(()),
+    }
 }
 
 /// A topic as it is, or as it will be once created.
@@ -41,21 +58,30 @@ impl Target {
     /// Looks at each topic, in the order given, and changes nothing. A missing one needs a way to be created.
     pub(crate) async fn inspect(cluster: &Cluster, wanted: Vec<(Arc<str>, Option<Creation>)>) -> Result<Vec<Self>> {
         let names: Vec<_> = wanted.iter().map(|(name, _)| Arc::clone(name)).collect();
-        names.iter().try_for_each(|name| check_topic_name(name))?;
-        let mut targets = Self::describe(cluster, cluster.find_topics(&names).await?).await?;
+        let mut targets = Self::find(cluster, &names).await?;
         let mut missing = Vec::new();
         for (name, creation) in wanted.into_iter().filter(|(name, _)| !targets.contains_key(name)) {
-            let unknown =
-                || Error::failed(format_args!("there is no topic {name}")).hint("add --create-topic to create it");
+            let unknown = || {
+                Error::failed(format_args!("there is no topic {name}")).hint_with("create it", Parameter::CreateTopic)
+            };
             let Creation { partitions, replication_factor, config } = creation.ok_or_else(unknown)?;
-            missing.push(NewTopic { name, partitions, replication_factor, config });
+            check_named_topics(&config, &names)?;
+            let config = settings_for(&config, &name);
+            missing.push(NewTopic { name, partitions, replication_factor, config, exclusive: false });
         }
-        for ((partitions, config), new) in cluster.validate_creation(&missing).await?.into_iter().zip(missing) {
-            let (name, partitions) = (Arc::clone(&new.name), new.partitions.or(partitions).unwrap_or(1));
+        for (outcome, new) in cluster.validate_creation(&missing).await?.into_iter().zip(missing) {
+            let (partitions, config) = outcome?;
+            let (name, partitions) = (Arc::clone(&new.name), partitions.unwrap_or(1));
             check_partition_count(partitions as usize)?;
             targets.insert(Arc::clone(&name), Self { name, id: None, partitions, config, to_create: Some(new) });
         }
         Ok(names.iter().filter_map(|name| targets.get(name).cloned()).collect())
+    }
+
+    /// Those of the topics that exist, by name.
+    pub(crate) async fn find(cluster: &Cluster, names: &[Arc<str>]) -> Result<BTreeMap<Arc<str>, Self>> {
+        names.iter().try_for_each(|name| check_topic_name(name))?;
+        Self::describe(cluster, cluster.find_topics(names).await?).await
     }
 
     /// Creates those that are missing.
@@ -73,8 +99,14 @@ impl Target {
     }
 
     async fn describe(cluster: &Cluster, topics: Vec<Topic>) -> Result<BTreeMap<Arc<str>, Self>> {
-        let configs =
-            cluster.topic_configs(&topics.iter().map(|topic| Arc::clone(&topic.name)).collect::<Vec<_>>()).await?;
+        let names: Vec<_> = topics.iter().map(|topic| Arc::clone(&topic.name)).collect();
+        let allowed = |config: Result<_>| match config {
+            Err(error) if error.kind() == ErrorKind::Denied => Ok(TopicConfig::default()),
+            config => config,
+        };
+        // The broker that is asked may not know a new topic yet.
+        let attempt = || async { cluster.topic_configs(&names).await?.into_iter().map(allowed).collect() };
+        let configs: Vec<_> = cluster.retrying(attempt).await?;
         let targets = topics.into_iter().zip(configs).map(|(topic, config)| {
             let (id, partitions) = (topic.id.map(|id| id.to_string()), topic.partition_count());
             (Arc::clone(&topic.name), Self { name: topic.name, id, partitions, config, to_create: None })
@@ -115,17 +147,21 @@ impl Target {
 
     /// Refuses records whose original timestamps the topic would overwrite, reject, or delete for their age.
     pub(crate) fn check_timestamps(&self, records: &Stats, now_ms: i64) -> Result<()> {
-        self.refuse(self.config.refusal_of_timestamps(records, now_ms))?;
-        self.refuse(self.config.refusal_of_keeping(records, 0, now_ms))
+        let mut refusals = self.config.timestamp_refusals(records, now_ms);
+        refusals.extend(self.config.retention_refusals(records, 0, now_ms));
+        self.refuse(refusals)
     }
 
-    /// Words an refusal, with the way out.
-    pub(crate) fn refuse(&self, refusal: Option<Refusal>) -> Result<()> {
-        let Some(Refusal { problem, remedy }) = refusal else { return Ok(()) };
-        let how = match self.to_create {
-            Some(_) => format!("add --topic-config {remedy}"),
-            None => format!("set {remedy} on the topic, or create another with --topic-config {remedy}"),
-        };
-        Err(Error::failed(format_args!("{} would {problem}", self.name)).hint(how))
+    /// Turns the first refusal into an error. Its advice changes this topic alone, and no more than is needed.
+    pub(crate) fn refuse(&self, refusals: Vec<Refusal>) -> Result<()> {
+        let Some(Refusal { problem, setting, sufficient }) = refusals.into_iter().next() else { return Ok(()) };
+        let name = &self.name;
+        let error = Error::failed(format_args!("{name} would {problem}"));
+        Err(match self.to_create {
+            Some(_) => error.hint_with("create it", Parameter::TopicConfig(format!("{name}:{setting}={sufficient}"))),
+            None => {
+                error.hint(format_args!("set {setting}={sufficient} on {name} for as long as these records need it"))
+            }
+        })
     }
 }

@@ -45,6 +45,7 @@ impl Survey {
             return Ok(Self::default());
         }
         let configs = cluster.topic_configs(&topics.iter().map(|topic| topic.name.clone()).collect::<Vec<_>>()).await?;
+        let configs = configs.into_iter().map(Result::unwrap_or_default);
         let unknown = topics.iter().filter(|topic| known.get(&topic.name).is_none_or(|(id, _)| *id != topic.id));
         let starts = cluster.offsets(&unknown.flat_map(Topic::partitions).collect::<Vec<_>>(), Mark::Beginning).await?;
         Ok(Self { topics: topics.into_iter().zip(configs).collect(), starts, ..Self::default() })

@@ -48,7 +48,7 @@ impl Restoration {
         let mut outcome = Outcome { losses: self.losses.clone(), notes: self.notes.clone(), ..job.outcome(!complete) };
         if complete {
             for topic in self.topics.iter().filter(|topic| !topic.deferred.is_empty()) {
-                self.cluster.alter_topic(&topic.target.name, &topic.deferred).await.map_err(resumable)?;
+                self.cluster.alter_topic(&topic.target.name, &topic.deferred, false).await.map_err(resumable)?;
             }
             groups::commit(&self.cluster, &self.groups).await.map_err(resumable)?;
         } else {

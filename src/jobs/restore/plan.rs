@@ -138,10 +138,15 @@ async fn cluster_defaults(cluster: &Cluster, names: &[Arc<str>], options: &Resto
     else {
         return Ok(TopicConfig::default());
     };
-    let probe =
-        NewTopic { name, partitions: Some(1), replication_factor: options.replication_factor, config: BTreeMap::new() };
-    match cluster.validate_creation(&[probe]).await {
-        Ok(mut rehearsed) => Ok(rehearsed.pop().unwrap_or_default().1),
+    let probe = NewTopic {
+        name,
+        partitions: Some(1),
+        replication_factor: options.replication_factor,
+        config: BTreeMap::new(),
+        exclusive: false,
+    };
+    match cluster.validate_settings(&[probe]).await?.remove(0) {
+        Ok((_, config)) => Ok(config),
         Err(_) if missing.is_none() => Ok(TopicConfig::default()),
         Err(error) => Err(error),
     }
@@ -191,7 +196,7 @@ fn plan_topic(
 
 fn check_retention(topic: &RecordedTopic, target: &Target) -> Result<()> {
     let largest_partition_bytes = topic.partitions.iter().map(|track| track.stats().bytes).max().unwrap_or(0);
-    target.refuse(target.config.refusal_of_keeping(&topic.stats(), largest_partition_bytes, now_ms()))
+    target.refuse(target.config.retention_refusals(&topic.stats(), largest_partition_bytes, now_ms()))
 }
 
 /// Checks that the target takes and keeps the records. They are read only if it might turn one away.

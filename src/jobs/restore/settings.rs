@@ -69,7 +69,7 @@ pub(super) fn needs_interim(config: &TopicConfig, records: &Stats, now_ms: i64) 
     let too_large =
         config.number("max.message.bytes").is_some_and(|limit| records.largest_batch_bytes > limit.unsigned_abs());
     let recompresses = config.get("compression.type").is_some_and(|codec| codec != "producer");
-    let mistimed = config.refusal_of_timestamps(records, now_ms).is_some();
+    let mistimed = !config.timestamp_refusals(records, now_ms).is_empty();
     records.records > 0 && (too_large || recompresses || mistimed || config.has_policy("compact"))
 }
 
