@@ -73,9 +73,9 @@ impl Capture {
         sender.close().await.and(sent)?;
         heard.map_err(|error| error.hint(format_args!("the {:.3} s before that were saved", length.as_secs_f64())))?;
 
-        let mut outcome = job.outcome(options.duration.is_some());
+        let outcome = job.outcome(options.duration.is_some());
         if meter.peak() == 0.0 {
-            outcome.notes.push("the microphone gave only silence; is it muted?".to_owned());
+            tracing::warn!("the microphone gave only silence; is it muted?");
         }
         Ok(Report { outcome, format: options.format, length, lost, repairs: None })
     }

@@ -95,7 +95,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let style = Style { format: if context.json { Format::Json } else { args.style.format }, ..args.style };
     let out = BufWriter::with_capacity(256 << 10, io::stdout());
     let mut printer = Printer { style, out, on_terminal: io::stdout().is_terminal() };
-    Ok(report::remarks(&cat(&location, &options, &mut printer, &context.job).await?))
+    Ok(report::status(context, &cat(&location, &options, &mut printer, &context.job).await?))
 }
 
 impl Viewer for Printer {

@@ -6,7 +6,6 @@ use futures::future::join_all;
 use ktape::audio::{Connector, Report, Task};
 use ktape::kafka::settings::Layer;
 use ktape::kafka::{Cluster, Settings};
-use ktape::pipeline::Outcome;
 use ktape::{At, Result};
 use serde_json::json;
 
@@ -73,22 +72,14 @@ async fn run_task(task: Task) -> Result<Report> {
 }
 
 fn print(reports: &[(String, Report)], context: &Context) -> Result<Status> {
-    let (counters, mut status, mut each) = (&context.job.counters, Status::Done, Vec::new());
-    let mut total = Outcome {
-        records: counters.records(),
-        bytes: counters.bytes(),
-        elapsed: counters.elapsed(),
-        ..Outcome::default()
-    };
+    let (mut status, mut each) = (Status::Done, Vec::new());
     for (name, report) in reports {
         report::say(format_args!("{name}: {}", summary::sound(report)));
         status = summary::with_remarks(status, report);
-        total.losses.extend_from_slice(&report.outcome.losses);
-        total.notes.extend_from_slice(&report.outcome.notes);
         let mut fields = summary::fields(report);
         fields["name"] = name.as_str().into();
         each.push(fields);
     }
-    let overall = report::summary(context, "moved", &total, json!({"connectors": each}))?;
+    let overall = report::summary(context, "moved", &context.job.outcome(false), json!({"connectors": each}))?;
     Ok(if overall == Status::Done { status } else { overall })
 }

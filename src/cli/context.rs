@@ -9,10 +9,10 @@ use ktape::pipeline::Job;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::connection::{ConnectionArgs, Role};
-use super::metrics;
 use super::play::terminal;
 use super::progress::Progress;
 use super::report::{self, Status};
+use super::{metrics, notes};
 
 /// How long a stop may take before the user is told how to force it.
 const SLOW_STOP: Duration = Duration::from_secs(2);
@@ -21,7 +21,7 @@ const SLOW_STOP: Duration = Duration::from_secs(2);
 pub struct OutputArgs {
     /// Print the result as one JSON object
     #[arg(long, global = true)]
-    json: bool,
+    pub json: bool,
     /// Serve Prometheus metrics at this address
     #[arg(long, global = true, value_name = "HOST:PORT", value_parser = metrics::address)]
     metrics_address: Option<String>,
@@ -35,14 +35,14 @@ pub struct Context {
 }
 
 impl Context {
-    pub async fn start(connection: ConnectionArgs, output: OutputArgs) -> Result<Self> {
-        report::start_logging();
-        let job = Job::default();
-        stop_on_signals(&job)?;
+    pub async fn start(connection: ConnectionArgs, output: OutputArgs, job: &Job) -> Result<Self> {
+        notes::start();
+        report::watch(job.clone());
+        stop_on_signals(job)?;
         if let Some(address) = &output.metrics_address {
             metrics::serve(address, Arc::clone(&job.counters)).await?;
         }
-        Ok(Self { connection, json: output.json, job })
+        Ok(Self { connection, json: output.json, job: job.clone() })
     }
 
     pub async fn cluster(&self, role: Role) -> Result<Cluster> {

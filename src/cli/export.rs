@@ -69,9 +69,9 @@ async fn to_avro_file(cassette: &Cassette, max_records: Option<u64>, path: &Path
     }
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let mut draft = tempfile::NamedTempFile::new_in(folder).at(path.display())?;
-    let mut outcome = to_avro(cassette, max_records, &mut draft, job).await?;
+    let outcome = to_avro(cassette, max_records, &mut draft, job).await?;
     if outcome.ending == Ending::Interrupted {
-        outcome.notes.push(format!("{} was not written", path.display()));
+        tracing::warn!("{} was not written", path.display());
     } else {
         draft.as_file().sync_data().at(path.display())?;
         draft.persist_noclobber(path).map_err(io::Error::from).at(path.display())?;

@@ -27,7 +27,7 @@ pub async fn describe(tape: &Selection, context: &Context) -> Result<Status> {
     if context.json {
         let mut object = as_json(&cassette);
         object["sound"] = sounds.as_json();
-        report::result(object)?;
+        report::json(object)?;
     } else {
         for (label, text) in facts(&cassette).into_iter().chain(sounds.facts()) {
             report::result(format_args!("{label:<11}{}", show::printable(text.as_bytes())))?;

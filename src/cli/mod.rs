@@ -12,6 +12,7 @@ mod export;
 mod flags;
 mod info;
 mod metrics;
+mod notes;
 mod play;
 mod progress;
 mod prune;
@@ -25,7 +26,8 @@ mod verify;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use ktape::Result;
+use ktape::pipeline::Job;
+use ktape::{Error, Result};
 use tokio::runtime::Builder;
 
 use self::context::Context;
@@ -75,15 +77,30 @@ enum Verb {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { verb, output, connection } = Cli::parse();
+    let job = Job::default();
+    let Cli { verb, output, connection } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return ExitCode::from(report::usage(&error) as u8),
+    };
+    let json = output.json;
+    exit_on_panic(job.clone(), json);
     keep_freed_buffers();
     let status = runtime_for(&verb).enable_all().build().map_err(Into::into).and_then(|runtime| {
-        let status = runtime.block_on(async { run(verb, &Context::start(connection, output).await?).await });
+        let status = runtime.block_on(async { run(verb, &Context::start(connection, output, &job).await?).await });
         // All that matters has been waited for; a name lookup that hangs should not hold up the exit.
         runtime.shutdown_background();
         status
     });
-    ExitCode::from(status.unwrap_or_else(|error| report::failure(&error)) as u8)
+    ExitCode::from(status.unwrap_or_else(|error| report::failure(&job, json, &error)) as u8)
+}
+
+/// A task that panics could otherwise pass for one that has finished. Every verb is safe to kill at any moment.
+fn exit_on_panic(job: Job, json: bool) {
+    std::panic::set_hook(Box::new(move |panic| {
+        play::terminal::release();
+        let error = Error::failed(panic).at("internal error").hint("please report this bug");
+        std::process::exit(report::failure(&job, json, &error) as i32);
+    }));
 }
 
 /// glibc gives the system back all free memory beyond twice the largest block that it has seen freed. Without this

@@ -1,5 +1,7 @@
 //! A progress bar on stderr, when that is a terminal.
 
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -68,6 +70,11 @@ fn update(bar: &ProgressBar, counters: &Counters) {
     });
     let (size, rate) = (show::size(counters.bytes()), show::number(bar.per_sec() as u64));
     bar.set_message(format!("{}, {size}, {rate}/s", show::counted(records, "record")));
+}
+
+/// Prints a line on stderr, with any control characters escaped. A closed stderr is no reason to fail.
+pub fn say(text: impl Display) {
+    let _ = aside(|| writeln!(io::stderr(), "{}", show::printable(text.to_string().as_bytes())));
 }
 
 /// Prints without tearing the bar.

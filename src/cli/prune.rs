@@ -33,7 +33,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     for Pruned { topic, dropped, kept_whole } in &topics {
         total += *dropped;
         match kept_whole {
-            Some(reason) => report::say(format_args!("note: {topic} is kept whole, as {reason}")),
+            Some(reason) => tracing::warn!("{topic} is kept whole, as {reason}"),
             None if dropped.segments > 0 && !context.json => report::result(format!("{topic}: {}", in_words(dropped)))?,
             None => {}
         }
@@ -44,7 +44,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
             with_counts(&pruned.dropped, json!({"name": pruned.topic, "kept_whole": pruned.kept_whole.is_some()}))
         };
         let topics: Vec<_> = topics.iter().map(topic_as_json).collect();
-        report::result(with_counts(&total, json!({"dry_run": args.dry_run, "topics": topics})))?;
+        report::json(with_counts(&total, json!({"dry_run": args.dry_run, "topics": topics})))?;
     }
     Ok(Status::Done)
 }

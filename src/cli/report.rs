@@ -2,15 +2,19 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
-use ktape::pipeline::{Ending, Outcome};
-use ktape::{Error, ErrorKind, Result};
+use ktape::pipeline::{Ending, Job, Outcome};
+use ktape::{At, Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
-use super::{Context, flags, progress, show};
+pub use super::progress::say;
+use super::{Context, flags, notes, progress, show};
 
 /// More would bury the summary; `--json` lists them all.
 const LOSSES_SHOWN: usize = 20;
+const WATCH_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -22,98 +26,138 @@ pub enum Status {
     Interrupted = 130,
 }
 
-/// Prints a result on stdout.
+/// Prints a result on stdout. A reader that has gone away does not change the exit status.
 pub fn result(text: impl Display) -> Result<()> {
-    Ok(progress::aside(|| writeln!(io::stdout(), "{text}"))?)
+    match progress::aside(|| writeln!(io::stdout(), "{text}")) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error).at("standard output"),
+        _ => Ok(()),
+    }
 }
 
-/// Prints a line on stderr, with any control characters escaped. Having nobody to tell is no reason to fail.
-pub fn say(text: impl Display) {
-    let _ = progress::aside(|| writeln!(io::stderr(), "{}", show::printable(text.to_string().as_bytes())));
-}
-
-pub fn failure(error: &Error) -> Status {
-    let status = match error.kind() {
-        ErrorKind::ClosedPipe => return Status::Done,
-        ErrorKind::Interrupted => return Status::Interrupted,
-        ErrorKind::Usage => Status::Usage,
-        ErrorKind::Lagged => Status::Lagged,
-        _ => Status::Failed,
-    };
-    say(format_args!("ktape: {}", flags::message(error)));
-    status
+/// Prints a verb's JSON object on stdout, with the notes so far.
+pub fn json(mut object: Value) -> Result<()> {
+    object["notes"] = notes::collected().into();
+    result(object)
 }
 
 /// Sums up a job: in words on stderr, and with `--json` as one object on stdout that also has the verb's own `fields`.
 pub fn summary(context: &Context, done: &str, outcome: &Outcome, fields: Value) -> Result<Status> {
-    let seconds = outcome.elapsed.as_secs_f64();
-    let per_second = if seconds > 0.0 { outcome.records as f64 / seconds } else { 0.0 };
     let (records, size) = (show::counted(outcome.records, "record"), show::size(outcome.bytes));
-    let (time, rate) = (show::duration(outcome.elapsed), show::number(per_second.round() as u64));
+    let (time, rate) = (show::duration(outcome.elapsed), show::number(per_second(outcome).round() as u64));
     say(format_args!("{done} {records} ({size}) in {time}, {rate} a second"));
-    let status = remarks(outcome);
+    let status = status(context, outcome);
     if context.json {
-        let losses = outcome.losses.iter().map(|(partition, loss)| {
-            let mut object = json!(loss);
-            (object["topic"], object["partition"]) = (json!(*partition.topic), json!(partition.index));
-            object
-        });
-        let mut object = json!({
-            "records": outcome.records,
-            "bytes": outcome.bytes,
-            "seconds": seconds,
-            "records_per_second": per_second,
-            "interrupted": outcome.ending == Ending::Interrupted,
-            "losses": losses.collect::<Vec<_>>(),
-            "failures": outcome.failures.iter().map(flags::message).collect::<Vec<_>>(),
-            "notes": outcome.notes,
-        });
-        for (name, value) in fields.as_object().into_iter().flatten() {
-            object[name] = value.clone();
-        }
-        result(object)?;
+        json(with_outcome(fields, outcome))?;
     }
     Ok(status)
 }
 
-/// Prints an outcome's notes and losses, and gives its status.
-pub fn remarks(outcome: &Outcome) -> Status {
-    outcome.notes.iter().for_each(|note| say(format_args!("note: {note}")));
-    for (partition, loss) in outcome.losses.iter().take(LOSSES_SHOWN) {
-        say(format_args!("lost: {partition}, {loss}"));
+/// Prints what went wrong in a job that has ended, and gives its exit status.
+pub fn status(context: &Context, outcome: &Outcome) -> Status {
+    print_new_problems(&context.job);
+    if outcome.ending == Ending::Interrupted {
+        say("interrupted before the end");
     }
-    if outcome.losses.len() > LOSSES_SHOWN {
-        say(format_args!("lost: {} more ranges, which --json lists", outcome.losses.len() - LOSSES_SHOWN));
+    status_of(outcome)
+}
+
+/// Prints the error that ended a job, after what the job had lost until then.
+pub fn failure(job: &Job, as_json: bool, error: &Error) -> Status {
+    print_new_problems(job);
+    let outcome = job.outcome(true);
+    let status = match error.kind() {
+        ErrorKind::ClosedPipe => return status_of(&outcome),
+        ErrorKind::Interrupted => Status::Interrupted,
+        ErrorKind::Usage => Status::Usage,
+        ErrorKind::Lagged => Status::Lagged,
+        _ => Status::Failed,
+    };
+    if status != Status::Interrupted {
+        say(format_args!("ktape: {}", flags::message(error)));
     }
-    outcome.failures.iter().for_each(|error| say(format_args!("ktape: {}", flags::message(error))));
-    match outcome.ending {
-        Ending::Interrupted => {
-            say("interrupted before the end");
-            Status::Interrupted
+    if as_json {
+        let _ = json(with_outcome(json!({"error": error_as_json(error)}), &outcome));
+    }
+    status
+}
+
+/// Prints help, the version, or what is wrong with the command line.
+pub fn usage(error: &clap::Error) -> Status {
+    let _ = error.print();
+    if !error.use_stderr() {
+        return Status::Done;
+    }
+    if std::env::args_os().take_while(|argument| argument != "--").any(|argument| argument == "--json") {
+        let text = error.to_string();
+        let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        let error = Error::usage(cause.split_whitespace().collect::<Vec<_>>().join(" "));
+        let _ = json(with_outcome(json!({"error": error_as_json(&error)}), &Outcome::default()));
+    }
+    Status::Usage
+}
+
+/// Prints a job's losses and failures as they come, because its summary may be weeks away.
+pub fn watch(job: Job) {
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(WATCH_EVERY).await;
+            print_new_problems(&job);
         }
+    });
+}
+
+fn print_new_problems(job: &Job) {
+    static PRINTED: Mutex<(usize, usize)> = Mutex::new((0, 0));
+    let mut printed = PRINTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let (losses, failures) = (job.losses(printed.0), job.failures(printed.1));
+    *printed = (printed.0 + losses.len(), printed.1 + failures.len());
+    losses.iter().take(LOSSES_SHOWN).for_each(|(partition, loss)| say(format_args!("lost: {partition}, {loss}")));
+    if losses.len() > LOSSES_SHOWN {
+        say(format_args!("lost: {} more ranges, which --json lists", losses.len() - LOSSES_SHOWN));
+    }
+    failures.iter().for_each(|error| say(format_args!("ktape: {}", flags::message(error))));
+}
+
+fn status_of(outcome: &Outcome) -> Status {
+    match outcome.ending {
+        Ending::Interrupted => Status::Interrupted,
         Ending::Complete if !outcome.failures.is_empty() => Status::Failed,
-        Ending::Complete if outcome.losses.is_empty() => Status::Done,
-        Ending::Complete => Status::Lost,
+        Ending::Complete if !outcome.losses.is_empty() => Status::Lost,
+        Ending::Complete => Status::Done,
     }
 }
 
-/// Sends the library's warnings to stderr.
-pub fn start_logging() {
-    use tracing_subscriber::prelude::*;
+fn per_second(outcome: &Outcome) -> f64 {
+    if outcome.elapsed.is_zero() { 0.0 } else { outcome.records as f64 / outcome.elapsed.as_secs_f64() }
+}
 
-    struct Line;
-    impl Write for Line {
-        fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-            say(format_args!("ktape: {}", String::from_utf8_lossy(line).trim()));
-            Ok(line.len())
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
+fn with_outcome(fields: Value, outcome: &Outcome) -> Value {
+    let losses = outcome.losses.iter().map(|(partition, loss)| {
+        let mut object = json!(loss);
+        (object["topic"], object["partition"]) = (json!(*partition.topic), json!(partition.index));
+        object
+    });
+    let mut object = json!({
+        "records": outcome.records,
+        "bytes": outcome.bytes,
+        "seconds": outcome.elapsed.as_secs_f64(),
+        "records_per_second": per_second(outcome),
+        "interrupted": outcome.ending == Ending::Interrupted,
+        "losses": losses.collect::<Vec<_>>(),
+        "failures": outcome.failures.iter().map(error_as_json).collect::<Vec<_>>(),
+    });
+    for (name, value) in fields.as_object().into_iter().flatten() {
+        object[name] = value.clone();
     }
-    let lines =
-        tracing_subscriber::fmt::layer().without_time().with_target(false).with_level(false).with_writer(|| Line);
-    let ours = tracing_subscriber::filter::Targets::new().with_target("ktape", tracing::Level::INFO);
-    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines).with(ours));
+    object
+}
+
+fn error_as_json(error: &Error) -> Value {
+    json!({
+        "kind": error.kind(),
+        "place": error.place(),
+        "cause": error.cause(),
+        "hints": error.hints().iter().map(flags::hint).collect::<Vec<_>>(),
+        "message": flags::message(error),
+    })
 }

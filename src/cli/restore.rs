@@ -59,8 +59,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let cluster = context.cluster(Role::Producer).await?;
     let restoration = context.job.unless_stopped(Restoration::prepare(&cluster, cassette, &options)).await?;
     if args.dry_run {
-        restoration.notes.iter().for_each(|note| report::say(format_args!("note: {note}")));
-        let printed = if context.json { report::result(as_json(&restoration, true)) } else { print_plan(&restoration) };
+        let printed = if context.json { report::json(as_json(&restoration, true)) } else { print_plan(&restoration) };
         return printed.map(|()| Status::Done);
     }
     if restoration.records_in_place() > 0 {

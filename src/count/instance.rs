@@ -14,7 +14,7 @@ use super::{CountOptions, Counted, setup};
 use crate::Result;
 use crate::batch::TopicPartition;
 use crate::kafka::{Cluster, Mark, Membership, Share};
-use crate::pipeline::{Job, Outcome, Source, Window, assignments};
+use crate::pipeline::{Job, Outcome, Window, assignments};
 use crate::retry::is_retriable;
 
 const PURGE_EVERY: Duration = Duration::from_secs(10);
@@ -32,7 +32,6 @@ pub struct Count {
     plan: Arc<Plan>,
     input: Arc<str>,
     ends: Option<HashMap<TopicPartition, i64>>,
-    notes: Vec<String>,
     /// What to work on until the group says otherwise.
     first_share: Share,
 }
@@ -42,16 +41,15 @@ impl Count {
     pub async fn prepare(cluster: &Cluster, options: &CountOptions) -> Result<Self> {
         let plan = Arc::new(setup::prepare(cluster, options).await?);
         let input = cluster.topic(&options.input).await?;
-        let (mut ends, mut notes) = (None, Vec::new());
+        let mut ends = None;
         if options.until_now {
             let window = assignments(cluster, input.partitions().collect(), &Window::default(), false).await?;
             ends = Some(window.each.iter().map(|one| (one.partition.clone(), one.until.unwrap_or(0))).collect());
-            notes = Source::of_topics(cluster, window, None)?.notes;
         }
         // A broker keeps a group's first member waiting for seconds, and fencing makes it safe not to wait.
         let is_alone = !plan.application.is_running(cluster).await?;
         let first_share = input.partitions().chain(plan.repartition.all_partitions()).filter(|_| is_alone).collect();
-        Ok(Self { cluster: cluster.clone(), plan, input: input.name, ends, notes, first_share })
+        Ok(Self { cluster: cluster.clone(), plan, input: input.name, ends, first_share })
     }
 
     /// Counts until the job is stopped, or the sentences that there were at the start are counted.
@@ -88,7 +86,7 @@ impl Count {
         }
         let _ = tokio::join!(membership.leave(), timeout(WIND_DOWN_TIMEOUT, self.purge(&commits)));
         outcome.and(dismissed)?;
-        counted.outcome = Outcome { ending, losses: counted.outcome.losses, notes: self.notes, ..job.outcome(false) };
+        counted.outcome = Outcome { ending, ..job.outcome(false) };
         Ok(counted)
     }
 
@@ -106,7 +104,7 @@ impl Count {
         counted.words += work.items;
         counted.null_values += work.blanks;
         counted.passed_over += work.passed_over;
-        counted.outcome.losses.extend(work.losses.into_iter().map(|loss| (partition.clone(), loss)));
+        work.losses.into_iter().for_each(|loss| job.report_loss(&partition, loss));
         commits.send_modify(|commits| _ = commits.insert(partition, position.offset));
     }
 

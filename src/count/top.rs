@@ -32,7 +32,7 @@ impl Ranking {
 
     /// Counts the words of a cassette's values, and gives the first `length`.
     pub async fn of_cassette(tape: Selection, split: Split, length: usize, job: &Job) -> Result<(Self, Outcome)> {
-        let mut source = Source::open(&Location::Cassette(tape), &Window::default(), false).await?;
+        let mut source = Source::open(&Location::Cassette(tape), &Window::default(), false, job).await?;
         let (mut table, mut lower_case) = (Table::default(), String::new());
         while !job.stop.is_cancelled()
             && let Some(chunk) = source.next().await?
@@ -47,7 +47,7 @@ impl Ranking {
             }
             job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
         }
-        Ok((Self::of(&table, length), source.outcome(job, true)))
+        Ok((Self::of(&table, length), job.outcome(true)))
     }
 
     fn of(table: &Table, length: usize) -> Self {

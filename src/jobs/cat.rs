@@ -41,7 +41,7 @@ impl<F: FnMut(&TopicPartition, &Record<'_>) -> Result<()>> Viewer for F {
 /// Shows the viewer each record, every partition's in order.
 pub async fn cat(location: &Location, options: &CatOptions, viewer: &mut impl Viewer, job: &Job) -> Result<Outcome> {
     let window = Window { max_records: None, ..options.window.clone() };
-    let mut source = Source::open(location, &window, options.follow).await?;
+    let mut source = Source::open(location, &window, options.follow, job).await?;
     let mut left = options.window.max_records.unwrap_or(u64::MAX);
     while left > 0 {
         let chunk = tokio::select! {
@@ -65,5 +65,5 @@ pub async fn cat(location: &Location, options: &CatOptions, viewer: &mut impl Vi
         job.counters.add(&chunk.partition, before - left, chunk.size());
         viewer.pause()?;
     }
-    Ok(source.outcome(job, !options.follow))
+    Ok(job.outcome(!options.follow))
 }

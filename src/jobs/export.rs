@@ -37,17 +37,18 @@ pub async fn to_avro(
     job: &Job,
 ) -> Result<Outcome> {
     let encoder = avro::Encoder::new()?;
-    out.write_all(&encoder.header()?)?;
+    let header = encoder.header()?;
     let mut parts = encoded(cassette, max_records, job, move |chunk| {
         let (bytes, records) = (encoder.blocks(&chunk).at(&chunk.partition)?, chunk.record_count());
         Ok(Encoded { partition: chunk.partition, bytes, records, omitted: Vec::new() })
     });
+    out.write_all(&header)?;
     while let Some(part) = parts.try_next().await? {
         out.write_all(&part.bytes)?;
         job.counters.add(&part.partition, part.records, part.bytes.len());
     }
     out.flush()?;
-    Ok(Outcome { losses: cassette.losses(), notes: cassette.notes(), ..job.outcome(true) })
+    Ok(job.outcome(true))
 }
 
 /// Writes a cassette that kcr 2.0 plays. A record that its format cannot hold is left out, as a loss.
@@ -81,11 +82,13 @@ pub async fn to_kcr(cassette: &Cassette, max_records: Option<u64>, store: &Store
             None => store.put(&key, Vec::new()).await?,
         }
     }
-    let mut notes = cassette.notes();
-    notes.extend(cassette.origin.header_timestamp.iter().map(|name| {
-        format!("the time in the header {name} is written as each record's timestamp, as kcr would have recorded it")
-    }));
-    Ok(Outcome { losses: [cassette.losses(), omissions.0].concat(), notes, ..job.outcome(true) })
+    if let Some(name) = &cassette.origin.header_timestamp {
+        tracing::warn!(
+            "the time in the header {name} is written as each record's timestamp, as kcr would have recorded it"
+        );
+    }
+    omissions.0.into_iter().for_each(|(partition, loss)| job.report_loss(&partition, loss));
+    Ok(job.outcome(true))
 }
 
 /// The cassette's chunks, track after track, encoded on every core until the job is stopped.
@@ -97,7 +100,7 @@ fn encoded(
 ) -> BoxStream<'static, Result<Encoded>> {
     job.counters.expect_records(Some(cassette.stats().records.min(max_records.unwrap_or(u64::MAX))));
     let encode = Arc::new(encode);
-    let encodings = Source::in_order(cassette, max_records).into_stream().map_ok(move |chunk| {
+    let encodings = Source::in_order(cassette, max_records, job).into_stream().map_ok(move |chunk| {
         let encode = Arc::clone(&encode);
         async { tokio::spawn(async move { encode(chunk) }).await? }
     });

@@ -23,15 +23,15 @@ pub async fn verify(cassette: &Cassette, copy: Option<(&Cluster, &TopicMap)>, jo
         read_the_rest(cassette).await
     };
     job.stop.run_until_cancelled(checks).await.transpose()?;
-    let mut notes = cassette.notes();
+    cassette.losses().into_iter().for_each(|(partition, loss)| job.report_loss(&partition, loss));
     if !cassette.has_seals().await? {
-        notes.push("kcr's format has no checksums: every record could be read, and no more can be known".to_owned());
+        tracing::warn!("kcr's format has no checksums: every record could be read, and no more can be known");
     }
-    Ok(Outcome { losses: cassette.losses(), notes, ..job.outcome(true) })
+    Ok(job.outcome(true))
 }
 
 async fn read_records(cassette: &Cassette, job: &Job) -> Result<()> {
-    let mut source = Source::abreast(cassette, None);
+    let mut source = Source::abreast(cassette, None, job);
     while let Some(chunk) = source.next().await? {
         job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
     }

@@ -19,7 +19,6 @@ pub(super) struct Closing {
 pub(crate) struct Assignments {
     pub each: Vec<Assignment>,
     pub(super) closing: Option<Closing>,
-    pub(super) notes: Vec<String>,
 }
 
 /// The fetcher's next chunk. When the closing time comes, it gives each partition its end. Cancel-safe.
@@ -64,7 +63,7 @@ pub(crate) async fn assignments(
         return Err(Error::failed(format_args!("{partition}: offset {from} lies past the end, which is {end}")));
     }
 
-    let (mut stops, mut closing, mut notes) = (HashMap::new(), None, Vec::new());
+    let (mut stops, mut closing) = (HashMap::new(), None);
     match window.until.map(|until| until.counted_from(now_ms)) {
         None if follow => {}
         Some(Position::Time(time_ms)) if follow && time_ms > now_ms => {
@@ -75,14 +74,14 @@ pub(crate) async fn assignments(
         }
         until => {
             stops = resolve(cluster, &partitions, until.unwrap_or(Position::End), &ends).await?;
-            notes.extend(held_back(cluster, &ends, &stops).await?);
+            held_back(cluster, &ends, &stops).await?.inspect(|note| tracing::warn!("{note}"));
         }
     }
     let each = partitions.into_iter().map(|partition| {
         let (from, until) = (starts.get(&partition).copied().unwrap_or(0), stops.get(&partition).copied());
         Assignment { partition, from, until, leader_epoch: None }
     });
-    Ok(Assignments { each: each.collect(), closing, notes })
+    Ok(Assignments { each: each.collect(), closing })
 }
 
 async fn resolve(

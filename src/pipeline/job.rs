@@ -1,5 +1,8 @@
 //! What every long piece of work shares with whoever started it.
+//!
+//! A job reports losses and failures here. Notes and warnings are `tracing` events of the level `WARN`.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -19,9 +22,11 @@ pub struct Job {
     problems: Arc<Mutex<Problems>>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 struct Problems {
     losses: Vec<(TopicPartition, Loss)>,
+    /// A job that reads the same offsets twice names their loss once.
+    known_losses: BTreeSet<(TopicPartition, i64, i64, u8)>,
     failures: Vec<Error>,
 }
 
@@ -50,8 +55,6 @@ pub struct Outcome {
     pub losses: Vec<(TopicPartition, Loss)>,
     /// Why some topics or partitions could not be done, while the others were.
     pub failures: Vec<Error>,
-    /// Other things that the user should know.
-    pub notes: Vec<String>,
 }
 
 impl Job {
@@ -63,7 +66,10 @@ impl Job {
 
     /// Reports records that should have been moved and cannot be.
     pub(crate) fn report_loss(&self, partition: &TopicPartition, loss: Loss) {
-        self.problems().losses.push((partition.clone(), loss));
+        let mut problems = self.problems();
+        if problems.known_losses.insert((partition.clone(), loss.from, loss.until, loss.cause as u8)) {
+            problems.losses.push((partition.clone(), loss));
+        }
     }
 
     /// Reports that a part of the work failed. The rest goes on.
@@ -71,21 +77,29 @@ impl Job {
         self.problems().failures.push(error);
     }
 
+    /// The losses so far, in order of discovery, without the first `skip`.
+    pub fn losses(&self, skip: usize) -> Vec<(TopicPartition, Loss)> {
+        self.problems().losses.iter().skip(skip).cloned().collect()
+    }
+
+    /// The parts that have failed so far, in order, without the first `skip`.
+    pub fn failures(&self, skip: usize) -> Vec<Error> {
+        self.problems().failures.iter().skip(skip).cloned().collect()
+    }
+
     fn problems(&self) -> MutexGuard<'_, Problems> {
         self.problems.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The outcome so far, for work that would have an end of its own (`bounded`) or not.
-    pub(crate) fn outcome(&self, bounded: bool) -> Outcome {
-        let Problems { losses, failures } = self.problems().clone();
+    pub fn outcome(&self, bounded: bool) -> Outcome {
         Outcome {
-            losses,
-            failures,
+            losses: self.losses(0),
+            failures: self.failures(0),
             ending: if bounded && self.stop.is_cancelled() { Ending::Interrupted } else { Ending::Complete },
             records: self.counters.records(),
             bytes: self.counters.bytes(),
             elapsed: self.counters.elapsed(),
-            ..Outcome::default()
         }
     }
 

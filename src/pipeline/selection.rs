@@ -37,6 +37,7 @@ impl Selection {
             return Err(Error::failed(format_args!("no topic of {} matches", self.store))
                 .hint("a pattern must match a whole name; `ktape info` lists them"));
         }
+        cassette.notes().iter().for_each(|note| tracing::warn!("{note}"));
         let end_ms = cassette.stats().latest_ms.unwrap_or(0);
         for topic in &mut cassette.topics {
             topic.partitions.retain(|track| window.has_partition(track.partition().index));

@@ -6,8 +6,8 @@ use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
 
 use super::assignments::{Assignments, Closing, assignments, next_fetched};
-use super::{Job, Outcome, Selection, Window};
-use crate::batch::{Chunk, Loss, TopicPartition, first_records};
+use super::{Job, Selection, Window};
+use crate::batch::{Chunk, first_records};
 use crate::cassette::{Cassette, PartitionReader, RecordedPartition};
 use crate::kafka::{Cluster, Fetcher};
 use crate::{At, Error, Result};
@@ -36,50 +36,61 @@ pub(crate) struct Source {
     feed: Feed,
     records_left: Option<u64>,
     closing: Option<Closing>,
-    pub losses: Vec<(TopicPartition, Loss)>,
-    pub notes: Vec<String>,
+    job: Job,
 }
 
 impl Source {
     /// Reads the window, from the beginning unless it says otherwise. With `follow`, a topic has no end but the window's.
-    pub async fn open(location: &Location, window: &Window, follow: bool) -> Result<Self> {
+    pub async fn open(location: &Location, window: &Window, follow: bool, job: &Job) -> Result<Self> {
         match location {
             Location::Topic(cluster, name) => {
                 let partitions = cluster.topic(name).await?.partitions().collect();
-                Self::of_topics(cluster, assignments(cluster, partitions, window, follow).await?, window.max_records)
+                Self::of_topics(
+                    cluster,
+                    assignments(cluster, partitions, window, follow).await?,
+                    window.max_records,
+                    job,
+                )
             }
             Location::Cassette(_) if follow => Err(Error::usage("only a topic can be followed, not a cassette")),
-            Location::Cassette(tape) => Ok(Self::in_order(&tape.open(window).await?, window.max_records)),
+            Location::Cassette(tape) => Ok(Self::in_order(&tape.open(window).await?, window.max_records, job)),
         }
     }
 
-    pub fn of_topics(cluster: &Cluster, assignments: Assignments, max_records: Option<u64>) -> Result<Self> {
-        let Assignments { each, closing, notes } = assignments;
+    pub fn of_topics(cluster: &Cluster, assignments: Assignments, max_records: Option<u64>, job: &Job) -> Result<Self> {
+        let Assignments { each, closing } = assignments;
         let mut fetcher = Box::new(Fetcher::new(cluster));
         each.into_iter().try_for_each(|assignment| fetcher.assign(assignment))?;
-        Ok(Self { feed: Feed::Topics(fetcher), records_left: max_records, closing, losses: Vec::new(), notes })
+        Ok(Self { feed: Feed::Topics(fetcher), records_left: max_records, closing, job: job.clone() })
     }
 
     /// Takes one track after another.
-    pub fn in_order(cassette: &Cassette, max_records: Option<u64>) -> Self {
-        Self::of_cassette(cassette, 1, max_records)
+    pub fn in_order(cassette: &Cassette, max_records: Option<u64>, job: &Job) -> Self {
+        Self::of_cassette(cassette, 1, max_records, job)
     }
 
     /// Takes many tracks in turns, which is what keeps a producer's requests full.
-    pub fn abreast(cassette: &Cassette, max_records: Option<u64>) -> Self {
-        Self::of_cassette(cassette, TRACKS_ABREAST, max_records)
+    pub fn abreast(cassette: &Cassette, max_records: Option<u64>, job: &Job) -> Self {
+        Self::of_cassette(cassette, TRACKS_ABREAST, max_records, job)
     }
 
-    fn of_cassette(cassette: &Cassette, abreast: usize, max_records: Option<u64>) -> Self {
+    fn of_cassette(cassette: &Cassette, abreast: usize, max_records: Option<u64>, job: &Job) -> Self {
         let tracks: Vec<_> = cassette.partitions().filter(|track| track.stats().records > 0).cloned().collect();
         let ahead = READS_AT_ONCE.div_ceil(abreast.min(tracks.len()).max(1));
         let chunks = stream::iter(tracks).flat_map_unordered(abreast, move |track| read_ahead(track, ahead));
-        let (losses, notes) = (cassette.losses(), cassette.notes());
-        Self { feed: Feed::Cassette(chunks.boxed()), records_left: max_records, closing: None, losses, notes }
+        cassette.losses().into_iter().for_each(|(partition, loss)| job.report_loss(&partition, loss));
+        Self { feed: Feed::Cassette(chunks.boxed()), records_left: max_records, closing: None, job: job.clone() }
     }
 
-    /// The next chunk, or nothing at the end. Cancel-safe.
+    /// The next chunk, or nothing at the end. Its loss or failure has been reported to the job. Cancel-safe.
     pub async fn next(&mut self) -> Result<Option<Chunk>> {
+        let Some(chunk) = self.next_unreported().await? else { return Ok(None) };
+        chunk.loss.iter().for_each(|loss| self.job.report_loss(&chunk.partition, loss.clone()));
+        Ok(Some(chunk))
+    }
+
+    /// As [`Self::next`], for a caller that decides itself what is a loss or a failure.
+    pub async fn next_unreported(&mut self) -> Result<Option<Chunk>> {
         if self.records_left == Some(0) {
             return Ok(None);
         }
@@ -88,7 +99,6 @@ impl Source {
             Feed::Topics(fetcher) => next_fetched(fetcher, &mut self.closing).await?,
         };
         let Some(mut chunk) = next else { return Ok(None) };
-        self.losses.extend(chunk.loss.clone().map(|loss| (chunk.partition.clone(), loss)));
         if let Some(left) = &mut self.records_left {
             if chunk.record_count() > *left {
                 chunk.batches = first_records(chunk.batches, *left).at(&chunk.partition)?;
@@ -111,11 +121,6 @@ impl Source {
             Feed::Topics(fetcher) => Some(fetcher),
             Feed::Cassette(_) => None,
         }
-    }
-
-    /// The job's outcome, with what the source has to add.
-    pub fn outcome(self, job: &Job, bounded: bool) -> Outcome {
-        Outcome { losses: self.losses, notes: self.notes, ..job.outcome(bounded) }
     }
 }
 

@@ -22,6 +22,7 @@ mod lossless;
 mod metrics;
 mod play;
 mod record;
+mod reporting;
 mod security;
 mod send;
 mod windows;

@@ -34,7 +34,7 @@ impl Listener {
     /// Listens to one stream.
     pub async fn open(selection: &Selection, follow: bool, job: &Job) -> Result<Self> {
         selection.format.or_default()?;
-        let source = Source::open(&selection.location, &selection.window, follow).await?;
+        let source = Source::open(&selection.location, &selection.window, follow, job).await?;
         if selection.window.from != Some(Position::End) {
             selection.survey().await?;
         }
@@ -51,7 +51,7 @@ impl Listener {
         expects_json: bool,
         job: &Job,
     ) -> Result<Self> {
-        let (subscription, source) = Subscription::open(cluster, topics, from).await?;
+        let (subscription, source) = Subscription::open(cluster, topics, from, job).await?;
         Ok(Self::new(source, Scope::Everything(subscription), Assembler::new(format, expects_json), job))
     }
 
@@ -107,9 +107,9 @@ impl Listener {
 
     /// The outcome, and how much sound the stream lacked.
     pub fn finish(self, bounded: bool) -> (Outcome, Duration) {
-        let mut outcome = self.source.outcome(&self.job, bounded);
+        let outcome = self.job.outcome(bounded);
         if bounded && self.assembler.is_inside_frame() {
-            outcome.notes.push("the sound ends inside a frame, which was left out; is its format right?".to_owned());
+            tracing::warn!("the sound ends inside a frame, which was left out; is its format right?");
         }
         (outcome, self.assembler.lost())
     }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::audio::PartialFormat;
 use crate::batch::{Record, TopicPartition};
-use crate::pipeline::{Location, Source, Window};
+use crate::pipeline::{Job, Location, Source, Window};
 use crate::{At, Error, Result};
 
 /// How far to look for other streams before starting. One that lies further on is refused when it is reached.
@@ -57,7 +57,7 @@ pub(super) fn is_wanted(record: &Record<'_>, key: Option<&[u8]>) -> bool {
 impl Selection {
     /// Fails, with a list, if the start of the window holds more than one stream.
     pub(super) async fn survey(&self) -> Result<()> {
-        let mut source = Source::open(&self.location, &self.window, false).await?;
+        let mut source = Source::open(&self.location, &self.window, false, &Job::default()).await?;
         let (mut streams, mut read_bytes) = (BTreeSet::new(), 0);
         while read_bytes < SURVEY_BYTES
             && streams.len() <= STREAMS_LISTED

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use crate::Result;
 use crate::batch::{Chunk, TopicPartition};
 use crate::kafka::{Cluster, Topic};
-use crate::pipeline::{Position, Source, TopicFilter, Window, assignments};
+use crate::pipeline::{Job, Position, Source, TopicFilter, Window, assignments};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 
@@ -20,7 +20,7 @@ pub(super) struct Subscription {
 }
 
 impl Subscription {
-    pub async fn open(cluster: &Cluster, filter: TopicFilter, from: Position) -> Result<(Self, Source)> {
+    pub async fn open(cluster: &Cluster, filter: TopicFilter, from: Position, job: &Job) -> Result<(Self, Source)> {
         let mut subscription =
             Self { cluster: cluster.clone(), filter, known: HashSet::new(), next_look: Instant::now() };
         let partitions = subscription.look().await?;
@@ -33,7 +33,10 @@ impl Subscription {
             tracing::warn!("no topic matches yet; waiting for one");
         }
         let window = Window { from: Some(from), ..Window::default() };
-        Ok((subscription, Source::of_topics(cluster, assignments(cluster, partitions, &window, true).await?, None)?))
+        Ok((
+            subscription,
+            Source::of_topics(cluster, assignments(cluster, partitions, &window, true).await?, None, job)?,
+        ))
     }
 
     /// The source's next chunk. New partitions join it at their beginning.

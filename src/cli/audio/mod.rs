@@ -60,7 +60,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
 async fn list_devices(context: &Context) -> Result<()> {
     let devices = context.job.unless_stopped(devices()).await?;
     if context.json {
-        return report::result(json!({"devices": devices}));
+        return report::json(json!({"devices": devices}));
     }
     devices.iter().try_for_each(|device| {
         let (name, default) = (show::printable(device.name.as_bytes()), if device.default { " (default)" } else { "" });

@@ -38,7 +38,7 @@ pub async fn run(args: Args, application: &Application, context: &Context) -> Re
     }
     if context.json {
         let topics: Vec<&str> = reset.topics.iter().map(|topic| &**topic).collect();
-        report::result(json!({"topics": topics, "offsets": reset.offsets}))?;
+        report::json(json!({"topics": topics, "offsets": reset.offsets}))?;
     }
     Ok(Status::Done)
 }

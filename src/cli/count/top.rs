@@ -39,13 +39,13 @@ pub(super) async fn run(
         let split = args.split.or(split).map_or(Split::Words, Split::from);
         let counting = Ranking::of_cassette(Selection::whole(Store::at(location)?), split, args.length, &context.job);
         let (ranking, outcome) = context.with_progress("counting", counting).await?;
-        (ranking, report::remarks(&outcome))
+        (ranking, report::status(context, &outcome))
     } else {
         let cluster = context.cluster(Role::Consumer).await?;
         (context.job.unless_stopped(Ranking::of_application(&cluster, application, args.length)).await?, Status::Done)
     };
     if context.json {
-        report::result(json!({"top": as_json(&ranking), "words": ranking.total, "vocabulary": ranking.vocabulary}))?;
+        report::json(json!({"top": as_json(&ranking), "words": ranking.total, "vocabulary": ranking.vocabulary}))?;
     } else {
         chart(&ranking).iter().try_for_each(report::result)?;
         report::say(totals(&ranking));

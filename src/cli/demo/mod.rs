@@ -56,7 +56,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     context.job.unless_stopped(stage.sound()).await?;
     stage.tell(ON_A_REAL_CLUSTER)?;
     if context.json {
-        report::result(stage.facts)?;
+        report::json(stage.facts)?;
     }
     Ok(Status::Done)
 }
@@ -83,7 +83,7 @@ impl Stage<'_> {
 
         let options = PlayOptions { pace: Pace::Rate(RATE), ..PlayOptions::new(Aim::Topic(COPY.to_owned())) };
         let (job, (_, no_controls)) = (Job::default(), tokio::sync::mpsc::unbounded_channel());
-        let played = Playback::prepare(&self.cluster, original.clone(), options).await?.run(&job, no_controls).await?;
+        Playback::prepare(&self.cluster, original.clone(), options).await?.run(&job, no_controls).await?;
         let copy = self.record(COPY).await?;
         self.tell(format_args!("3. Played it into `{COPY}` at {RATE}x, and recorded that too."))?;
         let share = copy.stats().length().div_duration_f64(original.stats().length());
@@ -94,7 +94,6 @@ impl Stage<'_> {
                 show::duration(lateness.p99)
             ))?;
         }
-        played.notes.iter().try_for_each(|note| self.tell(format_args!("   (Here {note}.)")))?;
 
         if contents(&original).await? != contents(&copy).await? || copy.stats().records != sent.records {
             return Err(Error::failed("the copy differs from the original"));

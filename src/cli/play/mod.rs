@@ -150,12 +150,11 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
 
 async fn print_plan(playback: &Playback, context: &Context) -> Result<Status> {
     let (records, length) = (playback.records_per_run(), context.job.unless_stopped(playback.run_length()).await?);
-    playback.notes().iter().for_each(|note| report::say(format_args!("note: {note}")));
     let routes = playback.routes().map(|(topic, target)| (&topic.description.name, topic.stats().records, target));
     if context.json {
         let topics = routes.map(|(source, records, target)| show::route_as_json(source, records, target));
         let seconds = length.map(|length| length.as_secs_f64());
-        report::result(
+        report::json(
             json!({"dry_run": true, "records": records, "seconds": seconds, "topics": topics.collect::<Vec<_>>()}),
         )?;
         return Ok(Status::Done);

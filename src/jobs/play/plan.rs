@@ -54,6 +54,7 @@ impl Playback {
                 target.check_timestamps(&topics.iter().map(|topic| topic.stats()).sum(), now_ms())?;
             }
         }
+        targets.iter().filter_map(Target::note_on_checks).for_each(|note| tracing::warn!("{note}"));
         let target_of_topic = names.iter().map(|name| targets.partition_point(|target| target.name < *name)).collect();
         let playback = Self { cluster: cluster.clone(), options, cassette, targets, target_of_topic };
         playback.check_waits().await?;
@@ -74,11 +75,6 @@ impl Playback {
     pub async fn run_length(&self) -> Result<Option<Duration>> {
         let Some(speed) = self.options.pace.speed() else { return Ok(None) };
         Ok(Some(Duration::try_from_secs_f64(self.measure().await?.length / speed).unwrap_or(Duration::MAX)))
-    }
-
-    /// What the user should know, beyond the figures.
-    pub fn notes(&self) -> Vec<String> {
-        self.cassette.notes().into_iter().chain(self.targets.iter().filter_map(Target::note_on_checks)).collect()
     }
 
     async fn check_waits(&self) -> Result<()> {

@@ -30,6 +30,7 @@ enum Turn {
 
 struct Player<'a> {
     playback: &'a Playback,
+    job: &'a Job,
     sink: TopicSink,
     pacer: Pacer,
     controls: UnboundedReceiver<Control>,
@@ -50,6 +51,7 @@ impl Playback {
         };
         counters.expect_records(Some(self.records_per_run().saturating_mul(runs)).filter(|_| runs < u64::MAX));
         let runs = if self.records_per_run() == 0 { 0 } else { runs };
+        self.cassette.losses().into_iter().for_each(|(partition, loss)| job.report_loss(&partition, loss));
         let max_lag = options.max_lag;
         let sink = TopicSink::open(&self.cluster, self.targets.clone(), options.timestamps, counters, move |ack| {
             lag::check(ack.due, max_lag)
@@ -66,6 +68,7 @@ impl Playback {
         let pacer = Pacer::new(options.pace, start);
         let mut player = Player {
             playback: self,
+            job,
             sink,
             pacer,
             controls,
@@ -92,9 +95,10 @@ impl Playback {
         if Some(outcome.records + player.records_skipped) == job.counters.expected_records() {
             outcome.ending = Ending::Complete;
         }
-        let mut notes = self.notes();
-        notes.extend((player.records_skipped > 0).then(|| format!("records skipped over: {}", player.records_skipped)));
-        Ok(Outcome { elapsed: start.elapsed(), losses: self.cassette.losses(), notes, ..outcome })
+        if player.records_skipped > 0 {
+            tracing::warn!("records skipped over: {}", player.records_skipped);
+        }
+        Ok(Outcome { elapsed: start.elapsed(), ..outcome })
     }
 
     /// The route of each of the cassette's tracks, in order, under [`Partitioning::Same`].
@@ -118,7 +122,7 @@ impl Player<'_> {
         let Playback { cassette, options, .. } = self.playback;
         let routes: HashMap<_, _> = self.playback.routes_of_tracks().collect();
         for _ in 0..runs {
-            let source = Source::abreast(cassette, options.window.max_records);
+            let source = Source::abreast(cassette, options.window.max_records, self.job);
             let mut chunks = std::pin::pin!(self.sink.fitted(source, |partition| routes[partition]));
             while let Some(chunk) = chunks.try_next().await? {
                 self.wait_until_due(0.0).await?;

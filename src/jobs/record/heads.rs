@@ -115,7 +115,7 @@ impl Recording {
 
     async fn lose(&mut self, tail: &RecordedPartition, loss: Loss) -> Result<()> {
         let chunk = Chunk::new(tail.partition().clone(), Vec::new(), tail.offsets.end);
-        self.source.losses.push((tail.partition().clone(), loss.clone()));
+        self.losses.push((tail.partition().clone(), loss.clone()));
         self.writer.append(Chunk { loss: Some(loss), ..chunk }).await
     }
 }

@@ -12,10 +12,10 @@ use std::time::Duration;
 use self::roster::{Roster, source_of};
 use self::sharing::Sharing;
 use self::survey::{Known, Survey};
-use crate::batch::{TopicPartition, now_ms};
+use crate::batch::{Loss, TopicPartition, now_ms};
 use crate::cassette::{Origin, Runs, Store, Writer};
 use crate::kafka::{Assignment, Cluster, Group, Topic};
-use crate::pipeline::{Position, Source, TopicFilter, Window, assignments};
+use crate::pipeline::{Job, Position, Source, TopicFilter, Window, assignments};
 use crate::{Error, Result};
 
 /// What to record.
@@ -77,6 +77,8 @@ pub struct Recording {
     sharing: Option<Sharing>,
     started_ms: i64,
     expected_records: u64,
+    /// Found outside the chunks, and not yet reported.
+    losses: Vec<(TopicPartition, Loss)>,
 }
 
 impl Recording {
@@ -111,7 +113,7 @@ impl Recording {
         let mut recording = Self {
             cluster: cluster.clone(),
             store: store.clone(),
-            source: Source::of_topics(cluster, plan, window.max_records)?,
+            source: Source::of_topics(cluster, plan, window.max_records, &Job::default())?,
             sharing: options.share.as_deref().map(join).transpose()?,
             options,
             writer,
@@ -121,6 +123,7 @@ impl Recording {
             group,
             started_ms,
             expected_records: 0,
+            losses: Vec::new(),
         };
         recording.end_orphans(&runs).await?;
         recording.reconcile().await?;

@@ -27,15 +27,16 @@ impl Recording {
         if copied.is_ok() {
             copied = self.wind_up(job).await;
         }
+        self.losses.drain(..).for_each(|(partition, loss)| job.report_loss(&partition, loss));
         // What was fetched is kept even if the fetching has failed.
         let closed = self.writer.close().await;
         if let Some(sharing) = self.sharing {
             sharing.membership.leave().await;
         }
         copied.and(closed)?;
-        self.source.notes.extend(self.roster.notes());
+        self.roster.notes().for_each(|note| tracing::warn!("{note}"));
         let (window, duration) = (self.options.window, self.options.duration);
-        Ok(self.source.outcome(job, window.until.is_some() || window.max_records.is_some() || duration.is_some()))
+        Ok(job.outcome(window.until.is_some() || window.max_records.is_some() || duration.is_some()))
     }
 
     async fn copy(&mut self, job: &Job) -> Result<()> {
@@ -71,7 +72,7 @@ impl Recording {
                     full_survey_is_due = true;
                 }
                 _ = looks.tick(), if surveys.is_empty() && self.is_open_ended() => drop(surveys.spawn(self.survey(false))),
-                chunk = self.source.next(), if !is_idle => match chunk? {
+                chunk = self.source.next_unreported(), if !is_idle => match chunk? {
                     Some(chunk) => {
                         records += chunk.record_count();
                         self.keep(chunk, job).await?;
@@ -86,10 +87,7 @@ impl Recording {
     async fn keep(&mut self, chunk: Chunk, job: &Job) -> Result<()> {
         job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
         let (topic, cause) = (Arc::clone(&chunk.partition.topic), chunk.loss.as_ref().map(|loss| loss.cause));
-        // The summary may be weeks away.
-        if let Some(loss) = chunk.loss.as_ref().filter(|_| self.is_open_ended()) {
-            tracing::warn!("{}, {loss}", chunk.partition);
-        }
+        chunk.loss.iter().for_each(|loss| job.report_loss(&chunk.partition, loss.clone()));
         self.writer.append(Chunk { partition: self.roster.on_tape(&chunk.partition), ..chunk }).await?;
         if cause == Some(LossCause::TopicGone) { self.retire(&topic).await } else { Ok(()) }
     }
@@ -144,7 +142,7 @@ impl Recording {
             Ok(survey) => self.apply(survey, false).await?,
             Err(error) => Some(not_captured(&error)),
         };
-        self.source.notes.extend(warning);
+        warning.inspect(|warning| tracing::warn!("{warning}"));
         Ok(())
     }
 

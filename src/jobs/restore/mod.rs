@@ -44,15 +44,16 @@ impl Restoration {
     pub async fn run(&self, job: &Job) -> Result<Outcome> {
         job.counters.expect_records(Some(self.remaining.stats().records));
         let resumable = |error: Error| error.hint("once that is mended, run the same restore with --resume");
+        self.losses.iter().for_each(|(partition, loss)| job.report_loss(partition, loss.clone()));
         let complete = self.send(job).await.map_err(resumable)?;
-        let mut outcome = Outcome { losses: self.losses.clone(), notes: self.notes.clone(), ..job.outcome(!complete) };
+        let outcome = job.outcome(!complete);
         if complete {
             for topic in self.topics.iter().filter(|topic| !topic.deferred.is_empty()) {
                 self.cluster.alter_topic(&topic.target.name, &topic.deferred, false).await.map_err(resumable)?;
             }
             groups::commit(&self.cluster, &self.groups).await.map_err(resumable)?;
         } else {
-            outcome.notes.push("run the same restore with --resume to finish it".to_owned());
+            tracing::warn!("run the same restore with --resume to finish it");
         }
         Ok(outcome)
     }
@@ -69,7 +70,7 @@ impl Restoration {
             self.topics.iter().enumerate().map(|(place, topic)| (topic.source.as_str(), place)).collect();
         let route =
             |partition: &TopicPartition| Route { target: places[&*partition.topic], partition: partition.index };
-        let mut chunks = std::pin::pin!(sink.fitted(Source::abreast(&self.remaining, None), route));
+        let mut chunks = std::pin::pin!(sink.fitted(Source::abreast(&self.remaining, None, job), route));
         let sending = async {
             while let Some(chunk) = chunks.try_next().await? {
                 sink.pass(chunk).await?;

@@ -8,7 +8,7 @@ use super::{RestoreOptions, progress, settings};
 use crate::batch::{Loss, TopicPartition, fit, now_ms};
 use crate::cassette::{Cassette, RecordedTopic};
 use crate::kafka::{Cluster, NewTopic};
-use crate::pipeline::{Creation, Source, Target, Timestamps, TopicMap};
+use crate::pipeline::{Creation, Job, Source, Target, Timestamps, TopicMap};
 use crate::{At, Error, Result, TopicConfig};
 
 /// A restore that has passed its checks, and has changed nothing yet.
@@ -18,8 +18,6 @@ pub struct Restoration {
     pub topics: Vec<TopicPlan>,
     /// Each group's new offsets.
     pub groups: BTreeMap<String, Offsets>,
-    /// What the user should know, beyond the figures.
-    pub notes: Vec<String>,
     /// What the targets do not have yet.
     pub(super) remaining: Cassette,
     /// Where the targets' partitions end now, unless at 0.
@@ -48,14 +46,13 @@ impl Restoration {
         if let Some(count) = options.max_records {
             keep_first(&mut cassette, count).await?;
         }
-        let mut notes = cassette.notes();
-        let topics = plan_topics(cluster, &cassette, options, &mut notes).await?;
+        let topics = plan_topics(cluster, &cassette, options).await?;
         let groups = groups::plan(cluster, &cassette, &topics, &options.groups).await?;
         let (remaining, ends) = progress::remaining(cluster, &cassette, &topics, options.resume).await?;
         for (topic, plan) in remaining.topics.iter().zip(&topics) {
             check_records(cluster, &remaining, topic, &plan.target).await?;
         }
-        Ok(Self { cluster: cluster.clone(), topics, groups, notes, remaining, ends, losses: cassette.losses() })
+        Ok(Self { cluster: cluster.clone(), topics, groups, remaining, ends, losses: cassette.losses() })
     }
 
     /// How many records an earlier run has restored already.
@@ -88,12 +85,7 @@ async fn keep_first(cassette: &mut Cassette, mut count: u64) -> Result<()> {
     Ok(())
 }
 
-async fn plan_topics(
-    cluster: &Cluster,
-    cassette: &Cassette,
-    options: &RestoreOptions,
-    notes: &mut Vec<String>,
-) -> Result<Vec<TopicPlan>> {
+async fn plan_topics(cluster: &Cluster, cassette: &Cassette, options: &RestoreOptions) -> Result<Vec<TopicPlan>> {
     let names = target_names(cassette, &options.map)?;
     let defaults = cluster_defaults(cluster, &names, options).await?;
     let creations = cassette.topics.iter().map(|topic| {
@@ -109,19 +101,17 @@ async fn plan_topics(
     let mut plans = Vec::new();
     for ((topic, target), (creation, mut left_out)) in cassette.topics.iter().zip(targets).zip(creations) {
         let name = &target.name;
-        notes.extend(target.note_on_checks());
+        target.note_on_checks().inspect(|note| tracing::warn!("{note}"));
         left_out.retain(|setting| !options.topic_config.contains_key(setting));
         if target.to_create.is_some() && !left_out.is_empty() {
-            notes.push(format!("{name} does not get these settings of the old cluster: {}", left_out.join(", ")));
+            tracing::warn!("{name} does not get these settings of the old cluster: {}", left_out.join(", "));
         }
         let unheeded = |(setting, value): (&String, &String)| target.config.get(setting) != Some(value);
         if !is_ours(&target) && options.topic_config.iter().any(unheeded) {
-            notes.push(format!("{name} exists, so it keeps its own settings"));
+            tracing::warn!("{name} exists, so it keeps its own settings");
         }
         if target.partitions > topic.description.partitions {
-            notes.push(format!(
-                "{name} has more partitions than were recorded, so new records' keys will hash differently"
-            ));
+            tracing::warn!("{name} has more partitions than were recorded, so new records' keys will hash differently");
         }
         plans.push(plan_topic(topic, target, creation.config, &defaults)?);
     }
@@ -205,7 +195,8 @@ async fn check_records(cluster: &Cluster, cassette: &Cassette, topic: &RecordedT
     check_retention(topic, target)?;
     let requirements = target.requirements(cluster.settings(), Timestamps::Original);
     if requirements.keys || topic.stats().largest_batch_bytes > requirements.max_batch_bytes as u64 {
-        let mut source = Source::in_order(&Cassette { topics: vec![topic.clone()], ..cassette.clone() }, None);
+        let mut source =
+            Source::in_order(&Cassette { topics: vec![topic.clone()], ..cassette.clone() }, None, &Job::default());
         while let Some(chunk) = source.next().await? {
             chunk
                 .batches
