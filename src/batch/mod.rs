@@ -1,5 +1,6 @@
 //! Kafka's record batches (magic 2): header, checksum, records and codecs. No I/O.
 
+mod batcher;
 mod builder;
 mod chunk;
 mod codec;
@@ -11,6 +12,7 @@ mod reshape;
 pub(crate) mod testing;
 mod varint;
 
+pub(crate) use batcher::Batcher;
 pub use builder::BatchBuilder;
 pub use chunk::{Chunk, Loss, LossCause};
 pub use codec::Codec;
