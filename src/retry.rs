@@ -5,24 +5,36 @@ use std::time::{Duration, Instant};
 use crate::{Error, ErrorKind, Result};
 
 const FIRST_WAIT: Duration = Duration::from_millis(5);
-const LONGEST_WAIT: Duration = Duration::from_secs(1);
+pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(1);
+/// How long one part of a cluster is retried while the rest answers. It covers a change of leader.
+pub(crate) const PART_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// One unbroken run of failures.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Retry {
     since: Option<Instant>,
     attempts: u32,
+    limit: Option<Duration>,
 }
 
 impl Retry {
+    /// Gives up after `limit`, if that is sooner than the usual timeout.
+    pub fn within(limit: Duration) -> Self {
+        Self { limit: Some(limit), ..Self::default() }
+    }
+
+    pub fn limit_to(&mut self, limit: Duration) {
+        self.limit = Some(limit);
+    }
+
     /// How long to wait before trying again, or the error to give up with.
     pub fn after(&mut self, error: Error, now: Instant, timeout: Duration) -> Result<Duration> {
         if !is_retriable(&error) {
             return Err(error);
         }
         self.since.get_or_insert(now);
-        if self.failing_for(now) >= timeout {
-            return Err(error.hint(format_args!("gave up after {timeout:.0?}")));
+        if self.failing_for(now) >= self.limited(timeout) {
+            return Err(self.give_up(error, timeout));
         }
         let wait = FIRST_WAIT.saturating_mul(2_u32.saturating_pow(self.attempts)).min(LONGEST_WAIT);
         self.attempts = self.attempts.saturating_add(1);
@@ -31,6 +43,14 @@ impl Retry {
 
     pub fn failing_for(&self, now: Instant) -> Duration {
         self.since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
+    }
+
+    pub fn give_up(&self, error: Error, timeout: Duration) -> Error {
+        error.hint(format_args!("gave up after {:.0?}", self.limited(timeout)))
+    }
+
+    fn limited(&self, timeout: Duration) -> Duration {
+        self.limit.map_or(timeout, |limit| limit.min(timeout))
     }
 }
 

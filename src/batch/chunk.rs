@@ -6,6 +6,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::{Batch, TopicPartition};
+use crate::Error;
 
 /// The next batches of one partition.
 #[derive(Clone, Debug)]
@@ -20,12 +21,27 @@ pub struct Chunk {
     pub leader_epoch: Option<i32>,
     /// Records that the source no longer has. Such a chunk has no batches.
     pub loss: Option<Loss>,
+    /// The first offset that was passed from which compaction had removed a record.
+    pub first_gap: Option<i64>,
+    /// The partition's last stable offset, if a broker reported it with these batches.
+    pub source_end: Option<i64>,
+    /// Why no more of the partition can be read. The error names the partition. Such a chunk has no batches.
+    pub failure: Option<Error>,
 }
 
 impl Chunk {
     /// Batches with nothing else to say about them.
     pub fn new(partition: TopicPartition, batches: Vec<Batch>, next_offset: i64) -> Self {
-        Self { partition, batches, next_offset, leader_epoch: None, loss: None }
+        Self {
+            partition,
+            batches,
+            next_offset,
+            leader_epoch: None,
+            loss: None,
+            first_gap: None,
+            source_end: None,
+            failure: None,
+        }
     }
 
     /// How many records its batches hold.

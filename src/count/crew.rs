@@ -1,6 +1,6 @@
 //! The tasks that one instance runs, which come and go with its share of the partitions.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
@@ -13,7 +13,7 @@ use super::plan::Plan;
 use super::splitter::Splitter;
 use crate::Result;
 use crate::batch::TopicPartition;
-use crate::kafka::{Cluster, Share};
+use crate::kafka::{Cluster, OwnedPartitions};
 use crate::pipeline::Counters;
 
 /// Tasks that join more than this many share their connections.
@@ -22,7 +22,7 @@ const CROWD: usize = 8;
 pub(super) struct Crew {
     plan: Arc<Plan>,
     /// Where the input ends, for a run that ends.
-    ends: Option<HashMap<TopicPartition, i64>>,
+    ends: Option<BTreeMap<TopicPartition, i64>>,
     splitting: Workshop,
     counting: Workshop,
     stops: BTreeMap<TopicPartition, CancellationToken>,
@@ -34,7 +34,7 @@ impl Crew {
     pub fn new(
         cluster: &Cluster,
         plan: &Arc<Plan>,
-        ends: Option<HashMap<TopicPartition, i64>>,
+        ends: Option<BTreeMap<TopicPartition, i64>>,
         counters: &Arc<Counters>,
         receipts: &mpsc::UnboundedSender<Receipt>,
     ) -> Self {
@@ -49,7 +49,7 @@ impl Crew {
     }
 
     /// Stops the tasks that are not in the share, and starts those that are new to it.
-    pub fn take(&mut self, share: &Share) {
+    pub fn take(&mut self, share: &OwnedPartitions) {
         self.stops.extract_if(.., |partition, _| !share.contains(partition)).for_each(|(_, stop)| stop.cancel());
         for partition in share {
             if !self.stops.contains_key(partition) {
@@ -90,7 +90,7 @@ impl Crew {
 
     /// Has every task commit what it has done, and gives the first failure.
     pub async fn dismiss(&mut self) -> Result<()> {
-        self.take(&Share::new());
+        self.take(&OwnedPartitions::new());
         let mut outcome = Ok(());
         while let Some(ended) = self.tasks.join_next().await {
             outcome = outcome.and(ended?);

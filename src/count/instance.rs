@@ -1,6 +1,6 @@
 //! One running instance: it follows the group's rebalances, adds up what its tasks commit, and knows when to end.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use super::plan::Plan;
 use super::{CountOptions, Counted, setup};
 use crate::Result;
 use crate::batch::TopicPartition;
-use crate::kafka::{Cluster, Mark, Membership, Share};
+use crate::kafka::{Cluster, Membership, OffsetSpec, OwnedPartitions};
 use crate::pipeline::{Job, Outcome, Window, assignments};
 use crate::retry::is_retriable;
 
@@ -31,9 +31,9 @@ pub struct Count {
     cluster: Cluster,
     plan: Arc<Plan>,
     input: Arc<str>,
-    ends: Option<HashMap<TopicPartition, i64>>,
+    ends: Option<BTreeMap<TopicPartition, i64>>,
     /// What to work on until the group says otherwise.
-    first_share: Share,
+    first_share: OwnedPartitions,
 }
 
 impl Count {
@@ -116,12 +116,16 @@ impl Count {
         job.counters.expect_records(Some(left.map(|left| left.max(0).unsigned_abs()).sum()));
         self.reached(ends, &mut commits).await?;
         // Not the stable end, which moves only some time after the commit that we have just heard of.
-        let packed = self.cluster.offsets(&self.plan.repartition.all_partitions(), Mark::End).await?;
+        let packed = self.cluster.offsets(&self.plan.repartition.all_partitions(), OffsetSpec::End).await?;
         self.reached(&packed, &mut commits).await?;
         timeout(WIND_DOWN_TIMEOUT, self.readable()).await.unwrap_or(Ok(()))
     }
 
-    async fn reached(&self, ends: &HashMap<TopicPartition, i64>, commits: &mut watch::Receiver<Commits>) -> Result<()> {
+    async fn reached(
+        &self,
+        ends: &BTreeMap<TopicPartition, i64>,
+        commits: &mut watch::Receiver<Commits>,
+    ) -> Result<()> {
         let mut open: Vec<_> = ends.iter().filter(|(_, end)| **end > 0).collect();
         while !open.is_empty() {
             let group = self.cluster.latest_positions(&self.plan.application.id).await?;
@@ -137,9 +141,9 @@ impl Count {
     /// A broker confirms a commit before it has marked it in the partitions.
     async fn readable(&self) -> Result<()> {
         let written = [self.plan.output.all_partitions(), self.plan.changelog.all_partitions()].concat();
-        let ends = self.cluster.offsets(&written, Mark::End).await?;
+        let ends = self.cluster.offsets(&written, OffsetSpec::End).await?;
         loop {
-            let stable = self.cluster.offsets(&written, Mark::StableEnd).await?;
+            let stable = self.cluster.offsets(&written, OffsetSpec::StableEnd).await?;
             if ends.iter().all(|(partition, end)| stable.get(partition) >= Some(end)) {
                 return Ok(());
             }

@@ -13,7 +13,7 @@ use super::scan::holds_records;
 use super::streams::Legacy;
 use super::table::Table;
 use crate::batch::{TopicPartition, now_ms};
-use crate::kafka::{Cluster, Committed, Mark, Positions, doubt, is_in_doubt};
+use crate::kafka::{Cluster, Committed, OffsetSpec, Positions, in_doubt, is_in_doubt};
 use crate::{At, Error, Result};
 
 /// Makes sure that tasks can start.
@@ -56,15 +56,15 @@ async fn attempt(cluster: &Cluster, options: &CountOptions) -> Result<Plan> {
     let (writer, mut courier) = Writer::open(cluster, &id, &application.id, Budget::default(), true).await?;
     // With the id in hand, no other instance can finish a set-up unless it makes ours fail.
     if cluster.latest_positions(&application.id).await? != positions {
-        return Err(doubt("another instance has started"));
+        return Err(in_doubt("another instance has started"));
     }
     if let Err(refusal) = require_no_counts(cluster, &plan).await {
         courier.transactions.confirm().await?;
         return Err(refusal);
     }
-    let mut starts = cluster.offsets(&inputs, Mark::Beginning).await?;
+    let mut starts = cluster.offsets(&inputs, OffsetSpec::Beginning).await?;
     starts.iter_mut().for_each(|(input, start)| *start = positions.get(input).map_or(*start, |old| old.offset));
-    starts.extend(cluster.offsets(&plan.repartition.all_partitions(), Mark::Beginning).await?);
+    starts.extend(cluster.offsets(&plan.repartition.all_partitions(), OffsetSpec::Beginning).await?);
     tokio::try_join!(begin(&plan, starts, &counts, writer), courier.deliver(drop))?;
     Ok(plan)
 }

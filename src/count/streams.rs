@@ -6,7 +6,7 @@ use super::scan::{holds_records, read_changelog};
 use super::table::{Entry, Table};
 use super::{Application, CountOptions, Split};
 use crate::batch::Record;
-use crate::kafka::{Cluster, Mark, Positions, Topic};
+use crate::kafka::{Cluster, OffsetSpec, Positions, Topic};
 use crate::{Error, Result};
 
 /// The internal topics of a Streams program's aggregations.
@@ -71,7 +71,7 @@ impl Legacy {
                 "run the Streams program until it is drained, with nobody writing sentences, and stop it cleanly",
             ));
         }
-        read_changelog(cluster, &changelog.partitions().collect::<Vec<_>>(), Mark::End, decode).await
+        read_changelog(cluster, &changelog.partitions().collect::<Vec<_>>(), OffsetSpec::End, decode).await
     }
 }
 

@@ -3,7 +3,7 @@
 use super::scan::read_changelog;
 use super::table::{Entry, Table};
 use super::{Application, Split};
-use crate::kafka::{Cluster, Mark};
+use crate::kafka::{Cluster, OffsetSpec};
 use crate::pipeline::{Job, Location, Outcome, Selection, Source, Window};
 use crate::{At, Error, Result};
 
@@ -27,7 +27,7 @@ impl Ranking {
                 .hint("run `ktape count` first, or give --application-id or --cassette"));
         };
         let partitions: Vec<_> = changelog.partitions().collect();
-        Ok(Self::of(&read_changelog(cluster, &partitions, Mark::StableEnd, Entry::decode).await?, length))
+        Ok(Self::of(&read_changelog(cluster, &partitions, OffsetSpec::StableEnd, Entry::decode).await?, length))
     }
 
     /// Counts the words of a cassette's values, and gives the first `length`.

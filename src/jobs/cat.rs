@@ -15,7 +15,7 @@ pub struct CatOptions {
     pub window: Window,
     /// Waits for more at the end.
     pub follow: bool,
-    /// Ends once nothing has come for this long.
+    /// Ends once all has been read, and nothing has come for this long.
     pub timeout: Option<Duration>,
     /// Only records with a match in their key or value.
     pub grep: Option<Regex>,
@@ -48,7 +48,7 @@ pub async fn cat(location: &Location, options: &CatOptions, viewer: &mut impl Vi
             biased;
             () = job.stop.cancelled() => None,
             chunk = source.next() => chunk?,
-            () = job.stopped_or_after(options.timeout) => None,
+            () = job.stopped_or_after(options.timeout) => if source.is_caught_up() { None } else { continue },
         };
         let Some(chunk) = chunk else { break };
         let before = left;

@@ -1,7 +1,8 @@
 //! Kafka's requests as bytes on the wire, at the versions that both sides know.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
@@ -26,8 +27,13 @@ pub(crate) trait Api: Request<Response: Send> + Send + 'static {
         true
     }
 
+    /// The oldest version that can say what this request says, if some in `USED` cannot.
+    fn oldest_version(&self) -> i16 {
+        0
+    }
+
     /// Adapts the request to the newest common version, or picks an older one.
-    fn settle_on(&mut self, version: i16) -> i16 {
+    fn adapt_to(&mut self, version: i16) -> i16 {
         version
     }
 }
@@ -73,7 +79,7 @@ impl Encoder {
     }
 
     pub fn encode<R: Api>(&mut self, mut request: R) -> Result<Encoded> {
-        let version = request.settle_on(self.newest_common::<R>()?);
+        let version = request.adapt_to(self.newest_common::<R>(request.oldest_version())?);
         self.correlation_id = self.correlation_id.wrapping_add(1) & i32::MAX;
         let header = RequestHeader::default()
             .with_request_api_key(R::KEY)
@@ -91,10 +97,10 @@ impl Encoder {
         Ok(Encoded { frame, correlation_id: self.correlation_id, version })
     }
 
-    fn newest_common<R: Api>(&self) -> Result<i16> {
+    fn newest_common<R: Api>(&self, oldest: i16) -> Result<i16> {
         let Some(offered) = &self.offered else { return Ok(*R::USED.end()) };
         let newest = offered.get(&R::KEY).and_then(|theirs| R::USED.rev().find(|version| theirs.contains(version)));
-        newest.ok_or_else(|| {
+        newest.filter(|version| *version >= oldest).ok_or_else(|| {
             let cause = format!("the broker has no version of {} that ktape can use", name::<R>());
             broker_error(ResponseError::UnsupportedVersion, cause)
         })
@@ -121,6 +127,12 @@ fn name<R: Api>() -> String {
 /// Turns a response's error code into a result.
 pub(crate) fn check(code: i16) -> Result<()> {
     check_explained(code, None)
+}
+
+/// The same, for reading a log. Tiered storage reports any passing fault as an unknown error, and a read is safe to repeat.
+pub(super) fn check_read(code: i16) -> Result<()> {
+    let is_unknown = code == ResponseError::UnknownServerError.code();
+    check(code).map_err(|error| if is_unknown { error.with_kind(ErrorKind::NotYet) } else { error })
 }
 
 /// The same, for responses that may explain themselves.
@@ -167,6 +179,12 @@ impl Error {
 
 pub(crate) fn text(text: &str) -> StrBytes {
     StrBytes::from_string(text.to_owned())
+}
+
+/// The partitions' topics, each once.
+pub(super) fn topics_of<'a>(partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Vec<Arc<str>> {
+    let topics: BTreeSet<_> = partitions.into_iter().map(|partition| &partition.topic).collect();
+    topics.into_iter().cloned().collect()
 }
 
 /// Groups neighbouring partitions of one topic, as requests list them.

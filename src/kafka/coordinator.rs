@@ -4,8 +4,8 @@ use kafka_protocol::messages::FindCoordinatorRequest;
 
 use super::Cluster;
 use super::api::{Api, api, check_explained, text};
-use super::cluster::address;
 use super::link::Link;
+use super::metadata::address;
 use crate::retry::Retry;
 use crate::{Error, ErrorKind, Result};
 
@@ -13,7 +13,7 @@ api!(FindCoordinatorRequest, 1..=3);
 
 /// What is coordinated. The numbers are Kafka's key types.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Subject {
+pub(crate) enum KeyType {
     Group = 0,
     Transaction = 1,
 }
@@ -23,17 +23,23 @@ pub(crate) struct Coordinator {
     cluster: Cluster,
     lookup: FindCoordinatorRequest,
     link: Option<Link>,
+    /// What each request starts with.
+    retry: Retry,
 }
 
 impl Coordinator {
-    pub fn new(cluster: &Cluster, subject: Subject, id: &str) -> Self {
-        let lookup = FindCoordinatorRequest::default().with_key(text(id)).with_key_type(subject as i8);
-        Self { cluster: cluster.clone(), lookup, link: None }
+    pub fn new(cluster: &Cluster, key_type: KeyType, id: &str) -> Self {
+        let lookup = FindCoordinatorRequest::default().with_key(text(id)).with_key_type(key_type as i8);
+        Self { cluster: cluster.clone(), lookup, link: None, retry: Retry::default() }
+    }
+
+    pub fn with_retry(self, retry: Retry) -> Self {
+        Self { retry, ..self }
     }
 
     /// Sends the request until `read` accepts its answer, under the retry policy.
     pub async fn ask<R: Api + Clone, T>(&mut self, request: R, read: impl Fn(R::Response) -> Result<T>) -> Result<T> {
-        self.persist(request, read, Ok).await
+        self.ask_with_retries(request, read, Ok).await
     }
 
     /// Like [`Self::ask`], but the request goes again only after an answer: one that got none may yet arrive.
@@ -46,21 +52,21 @@ impl Coordinator {
             ErrorKind::Network => Err(error.at("no answer came").with_kind(ErrorKind::InDoubt)),
             _ => Ok(error),
         };
-        self.persist(request, read, unless_unanswered).await
+        self.ask_with_retries(request, read, unless_unanswered).await
     }
 
-    /// `screen` passes a failure on to the retry policy, or ends the attempts.
-    async fn persist<R: Api + Clone, T>(
+    /// `may_retry` passes a failure on to the retry policy, or ends the attempts.
+    async fn ask_with_retries<R: Api + Clone, T>(
         &mut self,
         request: R,
         read: impl Fn(R::Response) -> Result<T>,
-        screen: fn(Error) -> Result<Error>,
+        may_retry: fn(Error) -> Result<Error>,
     ) -> Result<T> {
-        let mut retry = Retry::default();
+        let mut retry = self.retry;
         loop {
             match self.ask_once(request.clone(), &read).await {
                 Ok(value) => return Ok(value),
-                Err(error) => tokio::time::sleep(self.cluster.wait_after(screen(error)?, &mut retry)?).await,
+                Err(error) => tokio::time::sleep(self.cluster.wait_after(may_retry(error)?, &mut retry)?).await,
             }
         }
     }

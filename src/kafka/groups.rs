@@ -1,27 +1,38 @@
 //! A consumer group seen from outside: its members and its committed offsets.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
-use futures::{StreamExt, TryStreamExt, stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
-use kafka_protocol::messages::{GroupId, ListGroupsRequest, MetadataRequest, OffsetCommitRequest, OffsetFetchRequest};
+use kafka_protocol::messages::{
+    DescribeGroupsRequest, GroupId, ListGroupsRequest, OffsetCommitRequest, OffsetFetchRequest, OffsetFetchResponse,
+};
 
 use super::Cluster;
-use super::api::{api, by_topic, check, text};
-use super::cluster::address;
-use super::coordinator::{Coordinator, Subject};
+use super::acl::{Needs, Operation, Resource};
+use super::api::{Api, api, by_topic, check, text};
+use super::coordinator::{Coordinator, KeyType};
 use crate::batch::TopicPartition;
+use crate::retry::Retry;
 use crate::{At, Result};
 
-api!(ListGroupsRequest, 4..=5);
-api!(OffsetFetchRequest, 7..=7);
+api!(ListGroupsRequest, 1..=5);
+api!(DescribeGroupsRequest, 1..=5);
 api!(OffsetCommitRequest, 2..=8);
 
-const GROUPS_AT_ONCE: usize = 32;
-/// Why a group that was listed may have no offsets to show us.
-const UNSEEN: [ResponseError; 2] = [ResponseError::GroupIdNotFound, ResponseError::GroupAuthorizationFailed];
+impl Api for OffsetFetchRequest {
+    const USED: RangeInclusive<i16> = 3..=7;
+
+    fn throttle_ms(response: &OffsetFetchResponse) -> i32 {
+        response.throttle_time_ms
+    }
+
+    fn oldest_version(&self) -> i16 {
+        if self.require_stable { 7 } else { 0 }
+    }
+}
 
 /// A group's position in one partition.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -41,27 +52,9 @@ pub(crate) struct Group {
 }
 
 impl Cluster {
-    /// By group id, the last committed offsets in the `wanted` topics, of every group that we may see.
-    pub(crate) async fn group_offsets(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Positions)>> {
-        let ids = match self.retrying(|| self.group_ids()).await {
-            Err(error) if error.is(ResponseError::UnsupportedVersion) => return Ok(Vec::new()),
-            ids => ids.at("listing the groups")?,
-        };
-        let wanted = &wanted;
-        let fetches = stream::iter(ids).map(|id| async move {
-            let mut offsets = match self.latest_positions(&id).await {
-                Err(error) if UNSEEN.iter().any(|reason| error.is(*reason)) => BTreeMap::new(),
-                offsets => offsets?,
-            };
-            offsets.retain(|partition, _| wanted(&partition.topic));
-            Ok((id, offsets))
-        });
-        fetches.buffer_unordered(GROUPS_AT_ONCE).try_collect().await
-    }
-
     /// All of a group's offsets as last committed, with no wait for open transactions.
     pub(crate) async fn latest_positions(&self, group: &str) -> Result<Positions> {
-        Group::new(self, group).fetch(OffsetFetchRequest::default().with_topics(None)).await
+        Group::new(self, group).latest_offsets().await
     }
 
     /// A group's offset in one partition, once no open transaction is about to change it.
@@ -71,27 +64,24 @@ impl Cluster {
         let request = OffsetFetchRequest::default().with_topics(Some(topics.collect())).with_require_stable(true);
         Ok(Group::new(self, group).fetch(request).await?.remove(partition))
     }
-
-    /// Each broker lists only the groups that it coordinates.
-    async fn group_ids(&self) -> Result<BTreeSet<String>> {
-        let mut ids = BTreeSet::new();
-        for broker in self.ask_any(MetadataRequest::default().with_topics(Some(Vec::new()))).await?.brokers {
-            let listed = self.link(&address(&broker.host, broker.port)).send(ListGroupsRequest::default()).await?;
-            check(listed.error_code)?;
-            ids.extend(listed.groups.iter().map(|group| group.group_id.to_string()));
-        }
-        Ok(ids)
-    }
 }
 
 impl Group {
     pub fn new(cluster: &Cluster, id: &str) -> Self {
-        Self { id: text(id).into(), coordinator: Coordinator::new(cluster, Subject::Group, id) }
+        Self::with_retry(cluster, id, Retry::default())
+    }
+
+    pub(super) fn with_retry(cluster: &Cluster, id: &str, retry: Retry) -> Self {
+        Self { id: text(id).into(), coordinator: Coordinator::new(cluster, KeyType::Group, id).with_retry(retry) }
     }
 
     /// All its offsets, once no open transaction is about to change them.
     pub async fn offsets(&mut self) -> Result<Positions> {
         self.fetch(OffsetFetchRequest::default().with_topics(None).with_require_stable(true)).await
+    }
+
+    pub(super) async fn latest_offsets(&mut self) -> Result<Positions> {
+        self.fetch(OffsetFetchRequest::default().with_topics(None)).await
     }
 
     async fn fetch(&mut self, request: OffsetFetchRequest) -> Result<Positions> {
@@ -101,7 +91,7 @@ impl Group {
             for topic in response.topics {
                 for answer in topic.partitions {
                     let partition = TopicPartition::new(topic.name.as_str(), answer.partition_index);
-                    check(answer.error_code).at(&partition)?;
+                    check(answer.error_code).at(&partition).needs(Operation::Describe, Resource::Topic(&topic.name))?;
                     if answer.committed_offset >= 0 {
                         let metadata = answer.metadata.unwrap_or_default().to_string();
                         offsets.insert(partition, Committed { offset: answer.committed_offset, metadata });
@@ -110,7 +100,8 @@ impl Group {
             }
             Ok(offsets)
         });
-        offsets.await.at(format_args!("group {}", self.id.as_str()))
+        let (offsets, group) = (offsets.await, Resource::Group(&self.id));
+        offsets.at(group).needs(Operation::Describe, group)
     }
 
     /// Commits offsets without being a member, which a broker allows only while the group has none.
@@ -126,22 +117,41 @@ impl Group {
             .map(|(name, entries)| OffsetCommitRequestTopic::default().with_name(name).with_partitions(entries));
         let request = OffsetCommitRequest::default().with_group_id(self.id.clone()).with_topics(topics.collect());
         let committed = self.coordinator.ask(request, |response| {
-            response.topics.iter().flat_map(|topic| &topic.partitions).try_for_each(|answer| check(answer.error_code))
+            response.topics.iter().try_for_each(|topic| {
+                let outcome = topic.partitions.iter().try_for_each(|answer| check(answer.error_code));
+                outcome.needs(Operation::Read, Resource::Topic(&topic.name))
+            })
         });
-        committed.await.at(format_args!("committing for the group {}", self.id.as_str()))
+        let (committed, group) = (committed.await, Resource::Group(&self.id));
+        committed.needs(Operation::Read, group).at(format_args!("committing the offsets of {group}"))
     }
 
     /// Whether any consumer belongs to it now.
     pub async fn has_members(&mut self) -> Result<bool> {
-        let request = ListGroupsRequest::default();
-        let id = self.id.clone();
-        // DescribeGroups would call a group of the newer consumer protocol dead; the list knows both kinds.
-        let live = self.coordinator.ask(request, |response| {
-            check(response.error_code)?;
-            let mut states =
-                response.groups.iter().filter(|group| group.group_id == id).map(|group| group.group_state.as_str());
-            Ok(states.any(|state| !["Empty", "Dead"].contains(&state)))
+        let (live, group) = (self.is_live().await, Resource::Group(&self.id));
+        live.at(group).map_err(|error| match error.is(ResponseError::GroupAuthorizationFailed) {
+            true => error.needs(Operation::Describe, group).hint("Read on it includes Describe"),
+            false => error,
+        })
+    }
+
+    async fn is_live(&mut self) -> Result<bool> {
+        // Asked by name, a broker refuses a login that may not know. Its list would just leave the group out.
+        let request = DescribeGroupsRequest::default().with_groups(vec![self.id.clone()]);
+        let classic = self.coordinator.ask(request, |response| {
+            let Some(group) = response.groups.first() else { return Ok(None) };
+            check(group.error_code)?;
+            Ok((group.group_state.as_str() != "Dead").then_some(!group.members.is_empty()))
         });
-        live.await.at(format_args!("group {}", self.id.as_str()))
+        if let Some(live) = classic.await? {
+            return Ok(live);
+        }
+        // A group of any newer protocol is described as dead, but listed with its real state.
+        let listed = self.coordinator.ask(ListGroupsRequest::default(), |response| {
+            check(response.error_code)?;
+            let mut groups = response.groups.iter().filter(|group| group.group_id == self.id);
+            Ok(groups.any(|group| !["Empty", "Dead"].contains(&group.group_state.as_str())))
+        });
+        listed.await
     }
 }

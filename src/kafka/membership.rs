@@ -33,13 +33,13 @@ const POLL_WHILE_LEAVING: Duration = Duration::from_millis(1);
 const LEAVING_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The partitions that are this member's.
-pub(crate) type Share = BTreeSet<TopicPartition>;
+pub(crate) type OwnedPartitions = BTreeSet<TopicPartition>;
 
 /// One member of a group. Dropping it leaves the group in the background; [`Self::leave`] waits for that.
 pub(crate) struct Membership {
     group: String,
     subscriptions: mpsc::Sender<Vec<Arc<str>>>,
-    share: watch::Receiver<Result<Share>>,
+    share: watch::Receiver<Result<OwnedPartitions>>,
     has_joined: bool,
 }
 
@@ -50,7 +50,7 @@ impl Membership {
         for (key, value) in CONFIG {
             config.set(key, value);
         }
-        let (announcer, share) = watch::channel(Ok(Share::new()));
+        let (announcer, share) = watch::channel(Ok(OwnedPartitions::new()));
         let consumer = config
             .set("group.id", group)
             .set_log_level(RDKafkaLogLevel::Emerg)
@@ -70,7 +70,7 @@ impl Membership {
     }
 
     /// Waits for a rebalance, and gives the whole share after it, which may be empty or unchanged. Cancel-safe.
-    pub async fn next_share(&mut self) -> Result<Share> {
+    pub async fn next_share(&mut self) -> Result<OwnedPartitions> {
         let open = self.share.changed().await.is_ok();
         self.has_joined = true;
         let share = self.share.borrow_and_update().clone();
@@ -140,7 +140,7 @@ fn refusal(error: &KafkaError) -> Option<Error> {
 }
 
 /// Passes librdkafka's rebalances on.
-struct Announcer(watch::Sender<Result<Share>>);
+struct Announcer(watch::Sender<Result<OwnedPartitions>>);
 
 impl ClientContext for Announcer {
     fn error(&self, error: KafkaError, reason: &str) {
@@ -166,6 +166,6 @@ impl ConsumerContext for Announcer {
     }
 }
 
-fn partitions(list: &TopicPartitionList) -> Share {
+fn partitions(list: &TopicPartitionList) -> OwnedPartitions {
     list.elements().iter().map(|element| TopicPartition::new(element.topic(), element.partition())).collect()
 }

@@ -1,14 +1,18 @@
 //! A Kafka client that moves whole batches.
 
+mod acl;
 mod api;
 mod cluster;
 mod connection;
 mod coordinator;
+mod describe;
 mod embedded;
 mod fetcher;
+mod group_survey;
 mod groups;
 mod link;
 mod membership;
+mod metadata;
 mod offsets;
 mod producer;
 mod removal;
@@ -17,13 +21,16 @@ pub mod settings;
 mod topics;
 mod transaction;
 
-pub use cluster::{Cluster, Topic};
+pub use cluster::Cluster;
 pub use embedded::EmbeddedCluster;
 pub(crate) use fetcher::{Assignment, Fetcher};
+pub(crate) use group_survey::GroupSurvey;
 pub(crate) use groups::{Committed, Group, Positions};
-pub(crate) use membership::{Membership, Share};
-pub(crate) use offsets::Mark;
+pub(crate) use membership::{Membership, OwnedPartitions};
+pub use metadata::Topic;
+pub(crate) use metadata::TopicState;
+pub(crate) use offsets::{OffsetSpec, Offsets};
 pub(crate) use producer::{Ack, OnAck, Outgoing, Producer, ProducerOptions};
 pub use settings::Settings;
 pub use topics::NewTopic;
-pub(crate) use transaction::{Transactions, doubt, is_in_doubt};
+pub(crate) use transaction::{Transactions, in_doubt, is_in_doubt};

@@ -1,24 +1,27 @@
 //! Looks up offsets: where partitions begin and end, and where a time falls.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use futures::future::join_all;
-use kafka_protocol::ResponseError;
-use kafka_protocol::messages::ListOffsetsRequest;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
 use super::Cluster;
-use super::api::{api, by_topic, check};
-use super::router::topics_of;
+use super::acl::{Needs, Operation, Resource};
+use super::api::{api, by_topic, check_read, topics_of};
 use crate::batch::TopicPartition;
-use crate::retry::{Retry, is_retriable};
-use crate::{At, Error, Result};
+use crate::retry::{PART_TIMEOUT, Retry, is_retriable};
+use crate::{Error, ErrorKind, Result};
 
 api!(ListOffsetsRequest, 2..=7);
 
-/// A place in a partition's log.
+/// An offset for each partition.
+pub(crate) type Offsets = BTreeMap<TopicPartition, i64>;
+
+/// Which offset of a partition is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Mark {
+pub(crate) enum OffsetSpec {
     Beginning,
     /// The last stable offset: before the first open transaction.
     StableEnd,
@@ -28,76 +31,126 @@ pub(crate) enum Mark {
     Time(i64),
 }
 
+#[derive(PartialEq)]
+enum Wanted {
+    All,
+    Any,
+}
+
 impl Cluster {
-    /// The offset of `mark` in each of the partitions.
-    pub(crate) async fn offsets(
+    /// The offset in each of the partitions.
+    pub(crate) async fn offsets(&self, partitions: &[TopicPartition], spec: OffsetSpec) -> Result<Offsets> {
+        let (found, failures) = self.look_up(partitions, spec, Wanted::All).await?;
+        failures.into_values().next().map_or(Ok(found), Err)
+    }
+
+    /// The offsets that can be had, and why the others cannot. Once some are found, the rest get only a short time.
+    pub(crate) async fn offsets_where_possible(
         &self,
         partitions: &[TopicPartition],
-        mark: Mark,
-    ) -> Result<HashMap<TopicPartition, i64>> {
+        spec: OffsetSpec,
+    ) -> Result<(Offsets, BTreeMap<TopicPartition, Error>)> {
+        self.look_up(partitions, spec, Wanted::Any).await
+    }
+
+    async fn look_up(
+        &self,
+        partitions: &[TopicPartition],
+        spec: OffsetSpec,
+        wanted: Wanted,
+    ) -> Result<(Offsets, BTreeMap<TopicPartition, Error>)> {
         let mut open: BTreeSet<_> = partitions.iter().cloned().collect();
-        let (mut found, mut retry) = (HashMap::new(), Retry::default());
+        let (mut found, mut failures, mut retry) = (Offsets::new(), BTreeMap::new(), Retry::default());
         loop {
-            let Err(error) = self.ask_leaders(&mut open, mark, &mut found).await else { return Ok(found) };
-            tokio::time::sleep(self.wait_after(error, &mut retry)?).await;
-            match self.refresh(Some(&topics_of(&open))).await {
-                Err(error) if !is_retriable(&error) => return Err(error),
-                _ => {}
+            let mut passing = BTreeMap::new();
+            for (partition, answer) in self.ask_leaders(&open, spec).await {
+                match answer.map_err(|error| error.at(&partition)) {
+                    Ok(offset) => {
+                        found.extend(offset.map(|offset| (partition, offset)));
+                        if wanted == Wanted::Any {
+                            retry.limit_to(PART_TIMEOUT);
+                        }
+                    }
+                    Err(error) if is_retriable(&error) => drop(passing.insert(partition, error)),
+                    Err(error) => drop(failures.insert(partition, error)),
+                }
             }
+            let Some(first) = passing.values().next().filter(|_| wanted == Wanted::Any || failures.is_empty()) else {
+                return Ok((found, failures));
+            };
+            let Ok(wait) = self.wait_after(first.clone(), &mut retry) else {
+                failures.extend(passing.into_iter().map(|(partition, error)| (partition, self.gave_up(error, &retry))));
+                return Ok((found, failures));
+            };
+            tokio::time::sleep(wait).await;
+            open = passing.into_keys().collect();
+            self.refresh_leaders(&topics_of(&open)).await?;
         }
     }
 
-    /// Takes from `open` every partition that its leader answers for.
-    async fn ask_leaders(
+    /// Asks each partition's leader once.
+    pub(super) async fn ask_leaders(
         &self,
-        open: &mut BTreeSet<TopicPartition>,
-        mark: Mark,
-        found: &mut HashMap<TopicPartition, i64>,
-    ) -> Result<()> {
-        let mut failure: Option<Error> = None;
-        let mut by_leader: HashMap<_, Vec<_>> = HashMap::new();
-        for partition in open.iter() {
-            match self.leader(partition).at(partition) {
+        partitions: &BTreeSet<TopicPartition>,
+        spec: OffsetSpec,
+    ) -> BTreeMap<TopicPartition, Result<Option<i64>>> {
+        let (mut answers, mut by_leader) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+        for partition in partitions {
+            match self.leader(partition) {
                 Ok(leader) => by_leader.entry(leader).or_default().push(partition),
-                Err(error) => failure = Some(error),
+                Err(error) => drop(answers.insert(partition.clone(), Err(error))),
             }
         }
-        let answers: Vec<_> =
-            by_leader.iter().map(|(leader, led)| self.link(leader).send(request(led, mark))).collect();
-        for answer in join_all(answers).await {
-            for topic in answer.map_err(|error| failure = Some(error)).into_iter().flat_map(|response| response.topics)
-            {
-                let name: std::sync::Arc<str> = topic.name.as_str().into();
-                for answer in topic.partitions {
-                    let partition = TopicPartition::new(name.clone(), answer.partition_index);
-                    if let Err(error) = check(answer.error_code).at(&partition) {
-                        failure = Some(error);
-                    } else if answer.offset >= 0 {
-                        open.remove(&partition);
-                        found.insert(partition, answer.offset);
-                    } else if matches!(mark, Mark::Time(_)) {
-                        open.remove(&partition);
-                    }
-                }
+        let responses = by_leader.iter().map(|(leader, led)| self.link(leader).send(self.offsets_request(led, spec)));
+        for (led, response) in by_leader.values().zip(join_all(responses).await) {
+            let mut given = response.map(|response| read(response, spec));
+            for &partition in led {
+                let answer = given.as_mut().map_err(|error| error.clone()).map(|given| given.remove(partition));
+                answers.insert(partition.clone(), answer.and_then(|answer| answer.unwrap_or_else(no_offset)));
             }
         }
-        if open.is_empty() { Ok(()) } else { Err(failure.unwrap_or_else(|| ResponseError::OffsetNotAvailable.into())) }
+        answers
+    }
+
+    fn offsets_request(&self, partitions: &[&TopicPartition], spec: OffsetSpec) -> ListOffsetsRequest {
+        let timestamp = match spec {
+            OffsetSpec::Beginning => -2,
+            OffsetSpec::StableEnd | OffsetSpec::End => -1,
+            OffsetSpec::Time(time_ms) => time_ms.max(0),
+        };
+        let asked = partitions.iter().map(|&partition| {
+            let asked = ListOffsetsPartition::default()
+                .with_partition_index(partition.index)
+                .with_current_leader_epoch(self.leader_epoch(partition))
+                .with_timestamp(timestamp);
+            (partition, asked)
+        });
+        let topics =
+            by_topic(asked).map(|(name, asked)| ListOffsetsTopic::default().with_name(name).with_partitions(asked));
+        ListOffsetsRequest::default()
+            .with_replica_id((-1).into())
+            .with_isolation_level((spec != OffsetSpec::End).into())
+            .with_topics(topics.collect())
     }
 }
 
-fn request(partitions: &[&TopicPartition], mark: Mark) -> ListOffsetsRequest {
-    let timestamp = match mark {
-        Mark::Beginning => -2,
-        Mark::StableEnd | Mark::End => -1,
-        Mark::Time(time_ms) => time_ms.max(0),
-    };
-    let asked = partitions.iter().map(|&partition| {
-        (partition, ListOffsetsPartition::default().with_partition_index(partition.index).with_timestamp(timestamp))
-    });
-    let topics =
-        by_topic(asked).map(|(name, asked)| ListOffsetsTopic::default().with_name(name).with_partitions(asked));
-    ListOffsetsRequest::default()
-        .with_replica_id((-1).into())
-        .with_isolation_level((mark != Mark::End).into())
-        .with_topics(topics.collect())
+fn read(response: ListOffsetsResponse, spec: OffsetSpec) -> BTreeMap<TopicPartition, Result<Option<i64>>> {
+    let mut answers = BTreeMap::new();
+    for topic in response.topics {
+        let name: Arc<str> = topic.name.as_str().into();
+        for answer in topic.partitions {
+            let offset = match check_read(answer.error_code).needs(Operation::Describe, Resource::Topic(&name)) {
+                Err(error) => Err(error),
+                Ok(()) if answer.offset >= 0 => Ok(Some(answer.offset)),
+                Ok(()) if matches!(spec, OffsetSpec::Time(_)) => Ok(None),
+                Ok(()) => no_offset(),
+            };
+            answers.insert(TopicPartition::new(Arc::clone(&name), answer.partition_index), offset);
+        }
+    }
+    answers
+}
+
+fn no_offset() -> Result<Option<i64>> {
+    Err(Error::new(ErrorKind::NotYet, "the broker gave no offset"))
 }

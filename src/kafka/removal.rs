@@ -1,6 +1,6 @@
 //! Deletes records, topics and groups.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
@@ -9,7 +9,7 @@ use kafka_protocol::messages::{DeleteGroupsRequest, DeleteRecordsRequest, Delete
 
 use super::Cluster;
 use super::api::{api, by_topic, check, check_explained, text};
-use super::coordinator::{Coordinator, Subject};
+use super::coordinator::{Coordinator, KeyType};
 use crate::batch::TopicPartition;
 use crate::{At, Error, Result};
 
@@ -20,7 +20,7 @@ api!(DeleteGroupsRequest, 0..=2);
 impl Cluster {
     /// Asks each partition's leader, once, to delete the records before an offset.
     pub(crate) async fn delete_records(&self, before: &BTreeMap<TopicPartition, i64>) -> Result<()> {
-        let mut by_leader: HashMap<_, Vec<_>> = HashMap::new();
+        let mut by_leader: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (partition, offset) in before {
             let entry = DeleteRecordsPartition::default().with_partition_index(partition.index).with_offset(*offset);
             by_leader.entry(self.leader(partition)?).or_default().push((partition, entry));
@@ -59,7 +59,7 @@ impl Cluster {
     /// Deletes a group and its offsets, if it exists. A broker refuses while it has members.
     pub(crate) async fn delete_group(&self, group: &str) -> Result<()> {
         let request = DeleteGroupsRequest::default().with_groups_names(vec![text(group).into()]);
-        let mut coordinator = Coordinator::new(self, Subject::Group, group);
+        let mut coordinator = Coordinator::new(self, KeyType::Group, group);
         let deleted = coordinator.ask(request, |response| {
             let codes = response.results.iter().map(|result| result.error_code);
             codes.filter(|code| *code != ResponseError::GroupIdNotFound.code()).try_for_each(check)

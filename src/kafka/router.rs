@@ -1,6 +1,6 @@
 //! Spreads partitions over connections to their leaders, and finds the leaders again after a failure.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,98 +8,89 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use super::Cluster;
+use super::api::topics_of;
 use super::link::Link;
 use crate::batch::TopicPartition;
-use crate::retry::{Retry, is_retriable};
-use crate::{At, Error, Result};
+use crate::retry::{LONGEST_WAIT, Retry};
+use crate::{Error, Result};
 
-/// One connection, and what its user keeps about it.
-pub(super) struct Lane<T> {
+/// One connection, and what the router's user keeps about it.
+pub(super) struct RoutedLink<T> {
     pub link: Link,
-    pub work: T,
+    pub state: T,
 }
 
 pub(super) struct Router<T> {
     cluster: Cluster,
-    lanes_per_broker: usize,
+    links_per_broker: usize,
     connect: fn(&Cluster, &Arc<str>) -> Link,
-    pub lanes: Vec<Lane<T>>,
-    /// Each broker's lanes, the next to be given a partition first.
-    by_broker: HashMap<Arc<str>, Vec<usize>>,
-    /// Partitions that failed while a recovery was under way, with the wait that each is owed.
-    stranded: Vec<(TopicPartition, Duration)>,
-    recovery: Option<BoxFuture<'static, Result<Vec<TopicPartition>>>>,
+    pub links: Vec<RoutedLink<T>>,
+    /// Each broker's places in `links`, the next to be given a partition first.
+    by_broker: BTreeMap<Arc<str>, Vec<usize>>,
+    /// The partitions for the next refresh, each with its back-off.
+    backing_off: Vec<(TopicPartition, Duration)>,
+    refresh: Option<BoxFuture<'static, Result<Vec<TopicPartition>>>>,
 }
 
 impl<T: Default> Router<T> {
-    /// Opens about `lanes` connections in all, and at least one to each broker that is needed.
-    pub fn new(cluster: Cluster, lanes: usize) -> Self {
-        let lanes_per_broker = lanes.div_ceil(cluster.broker_count());
+    /// Opens about `links` connections in all, and at least one to each broker that is needed.
+    pub fn new(cluster: Cluster, links: usize) -> Self {
+        let links_per_broker = links.div_ceil(cluster.broker_count());
         Self {
             cluster,
-            lanes_per_broker,
+            links_per_broker,
             connect: Cluster::new_link,
-            lanes: Vec::new(),
-            by_broker: HashMap::new(),
-            stranded: Vec::new(),
-            recovery: None,
+            links: Vec::new(),
+            by_broker: BTreeMap::new(),
+            backing_off: Vec::new(),
+            refresh: None,
         }
     }
 
-    /// Opens no connection of its own, and uses the cluster's shared line to each broker.
+    /// Opens no connection of its own, and uses the cluster's shared one to each broker.
     pub fn sharing(cluster: Cluster) -> Self {
         Self { connect: Cluster::link, ..Self::new(cluster, 1) }
     }
 
-    /// A lane to the partition's leader. Without a leader, the partition is stranded.
-    pub fn route(&mut self, partition: &TopicPartition, retry: &mut Retry) -> Result<Option<usize>> {
-        let leader = match self.cluster.leader(partition) {
-            Ok(leader) => leader,
-            Err(error) => return self.strand(partition, error, retry).map(|()| None),
-        };
+    /// The place in `links` of a connection to the partition's leader.
+    pub fn route(&mut self, partition: &TopicPartition) -> Result<usize> {
+        let leader = self.cluster.leader(partition)?;
         let own = self.by_broker.entry(Arc::clone(&leader)).or_default();
-        if own.len() < self.lanes_per_broker {
-            own.push(self.lanes.len());
-            self.lanes.push(Lane { link: (self.connect)(&self.cluster, &leader), work: T::default() });
+        if own.len() < self.links_per_broker {
+            own.push(self.links.len());
+            self.links.push(RoutedLink { link: (self.connect)(&self.cluster, &leader), state: T::default() });
         } else {
             own.rotate_left(1);
         }
-        Ok(own.last().copied())
+        Ok(own[own.len() - 1])
     }
 
-    /// Sets a partition aside until [`Self::recovered`] gives it back, or gives up on it.
-    pub fn strand(&mut self, partition: &TopicPartition, error: Error, retry: &mut Retry) -> Result<()> {
+    /// Sets a partition aside until [`Self::ready_to_retry`] gives it back, or gives up on it.
+    pub fn back_off(&mut self, partition: &TopicPartition, error: Error, retry: &mut Retry) -> Result<()> {
         let wait = self.cluster.wait_after(error.at(partition), retry)?;
-        self.stranded.push((partition.clone(), wait));
+        self.backing_off.push((partition.clone(), wait));
         Ok(())
     }
 
-    /// Stranded partitions, after a wait and a fresh look at their leaders. Pending while there are none. Cancel-safe.
-    pub async fn recovered(&mut self) -> Result<Vec<TopicPartition>> {
-        if self.recovery.is_none() && !self.stranded.is_empty() {
-            self.recovery = Some(recover(self.cluster.clone(), std::mem::take(&mut self.stranded)).boxed());
+    /// Partitions that have waited, after a fresh look at their leaders. Pending while there are none. Cancel-safe.
+    pub async fn ready_to_retry(&mut self) -> Result<Vec<TopicPartition>> {
+        if self.refresh.is_none() && !self.backing_off.is_empty() {
+            self.refresh = Some(refresh(self.cluster.clone(), std::mem::take(&mut self.backing_off)).boxed());
         }
-        let Some(recovery) = &mut self.recovery else { return std::future::pending().await };
-        let outcome = recovery.await;
-        self.recovery = None;
+        let Some(refresh) = &mut self.refresh else { return std::future::pending().await };
+        let outcome = refresh.await;
+        self.refresh = None;
         outcome
     }
 }
 
-async fn recover(cluster: Cluster, stranded: Vec<(TopicPartition, Duration)>) -> Result<Vec<TopicPartition>> {
-    let (partitions, waits): (Vec<_>, Vec<_>) = stranded.into_iter().unzip();
-    tokio::time::sleep(waits.into_iter().min().unwrap_or_default()).await;
-    match cluster.refresh(Some(&topics_of(&partitions))).await {
-        Err(error) if !is_retriable(&error) => Err(error).at("looking for a leader"),
-        // A passing failure shows again when the partitions are tried, and counts against their patience.
-        _ => Ok(partitions),
+async fn refresh(cluster: Cluster, failed: Vec<(TopicPartition, Duration)>) -> Result<Vec<TopicPartition>> {
+    let (partitions, waits): (Vec<_>, Vec<_>) = failed.into_iter().unzip();
+    let wait = waits.into_iter().min().unwrap_or_default();
+    if wait >= LONGEST_WAIT {
+        // The broker that we keep asking may be cut off from the rest, and know only the old leaders.
+        cluster.change_contact();
     }
-}
-
-/// The partitions' topics, each once.
-pub(super) fn topics_of<'a>(partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Vec<Arc<str>> {
-    let mut topics: Vec<_> = partitions.into_iter().map(|partition| Arc::clone(&partition.topic)).collect();
-    topics.sort();
-    topics.dedup();
-    topics
+    tokio::time::sleep(wait).await;
+    cluster.refresh_leaders(&topics_of(&partitions)).await.map(|()| partitions)
 }

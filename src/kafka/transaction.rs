@@ -17,7 +17,7 @@ use kafka_protocol::messages::{
 };
 
 use super::api::{api, by_topic, check, text};
-use super::coordinator::{Coordinator, Subject};
+use super::coordinator::{Coordinator, KeyType};
 use super::producer::Identity;
 use super::{Cluster, Outgoing, Positions, Producer, ProducerOptions};
 use crate::batch::TopicPartition;
@@ -47,7 +47,7 @@ pub(crate) struct Transactions {
 /// Whether the id must be started afresh, after which the group's offsets tell what was committed.
 pub(crate) fn is_in_doubt(error: &Error) -> bool {
     use ResponseError::*;
-    let doubts = [
+    let codes = [
         ProducerFenced,
         InvalidProducerEpoch,
         InvalidProducerIdMapping,
@@ -57,18 +57,18 @@ pub(crate) fn is_in_doubt(error: &Error) -> bool {
         TransactionCoordinatorFenced,
         OutOfOrderSequenceNumber,
     ];
-    error.kind() == crate::ErrorKind::InDoubt || doubts.into_iter().any(|doubt| error.is(doubt))
+    error.kind() == crate::ErrorKind::InDoubt || codes.into_iter().any(|doubt| error.is(doubt))
 }
 
 /// An error for which [`is_in_doubt`] holds.
-pub(crate) fn doubt(cause: impl std::fmt::Display) -> Error {
+pub(crate) fn in_doubt(cause: impl std::fmt::Display) -> Error {
     Error::new(crate::ErrorKind::InDoubt, cause)
 }
 
 impl Transactions {
     /// Takes the id, which fences its last holder and settles that one's transaction.
     pub async fn start(cluster: &Cluster, id: &str, group: &str, options: ProducerOptions) -> Result<Self> {
-        let mut own_coordinator = Coordinator::new(cluster, Subject::Transaction, id);
+        let mut own_coordinator = Coordinator::new(cluster, KeyType::Transaction, id);
         let request = InitProducerIdRequest::default()
             .with_transactional_id(Some(text(id).into()))
             .with_transaction_timeout_ms(TIMEOUT.as_millis() as i32);
@@ -82,7 +82,7 @@ impl Transactions {
             producer: Producer::start(cluster, ProducerOptions { identity: Some(identity.clone()), ..options }).await?,
             identity,
             own_coordinator,
-            group_coordinator: Coordinator::new(cluster, Subject::Group, group),
+            group_coordinator: Coordinator::new(cluster, KeyType::Group, group),
             enlisted: BTreeSet::new(),
         })
     }

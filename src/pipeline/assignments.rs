@@ -1,11 +1,11 @@
 //! Turns a window on topics into offsets.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Position, Window};
 use crate::batch::{Chunk, TopicPartition, now_ms};
-use crate::kafka::{Assignment, Cluster, Fetcher, Mark};
+use crate::kafka::{Assignment, Cluster, Fetcher, OffsetSpec};
 use crate::topic::check_partition_count;
 use crate::{Error, Result};
 
@@ -32,7 +32,7 @@ pub(super) async fn next_fetched(fetcher: &mut Fetcher, closing: &mut Option<Clo
             }
             _ => {
                 let partitions = &fetcher.partitions();
-                let ends = cluster.offsets(partitions, Mark::StableEnd).await?;
+                let ends = cluster.offsets(partitions, OffsetSpec::StableEnd).await?;
                 for (partition, until) in resolve(cluster, partitions, Position::Time(*time_ms), &ends).await? {
                     fetcher.end_at(&partition, until)?;
                 }
@@ -54,7 +54,7 @@ pub(crate) async fn assignments(
     window.check(&partitions.iter().map(|partition| partition.index).collect::<Vec<_>>())?;
     check_partition_count(partitions.len())?;
     let now_ms = now_ms();
-    let ends = cluster.offsets(&partitions, Mark::StableEnd).await?;
+    let ends = cluster.offsets(&partitions, OffsetSpec::StableEnd).await?;
     let starts =
         resolve(cluster, &partitions, window.from.unwrap_or(Position::Beginning).counted_from(now_ms), &ends).await?;
     if let Some((partition, end)) = ends.iter().find(|(partition, end)| starts.get(partition) > Some(end))
@@ -63,7 +63,7 @@ pub(crate) async fn assignments(
         return Err(Error::failed(format_args!("{partition}: offset {from} lies past the end, which is {end}")));
     }
 
-    let (mut stops, mut closing) = (HashMap::new(), None);
+    let (mut stops, mut closing) = (BTreeMap::new(), None);
     match window.until.map(|until| until.counted_from(now_ms)) {
         None if follow => {}
         Some(Position::Time(time_ms)) if follow && time_ms > now_ms => {
@@ -88,13 +88,13 @@ async fn resolve(
     cluster: &Cluster,
     partitions: &[TopicPartition],
     position: Position,
-    ends: &HashMap<TopicPartition, i64>,
-) -> Result<HashMap<TopicPartition, i64>> {
+    ends: &BTreeMap<TopicPartition, i64>,
+) -> Result<BTreeMap<TopicPartition, i64>> {
     let mut offsets = ends.clone();
     match position {
         Position::End | Position::Before(_) => {}
-        Position::Beginning => offsets = cluster.offsets(partitions, Mark::Beginning).await?,
-        Position::Time(time_ms) => offsets.extend(cluster.offsets(partitions, Mark::Time(time_ms)).await?),
+        Position::Beginning => offsets = cluster.offsets(partitions, OffsetSpec::Beginning).await?,
+        Position::Time(time_ms) => offsets.extend(cluster.offsets(partitions, OffsetSpec::Time(time_ms)).await?),
         Position::Offset(offset) => offsets.values_mut().for_each(|own| *own = offset),
     }
     Ok(offsets)
@@ -103,14 +103,14 @@ async fn resolve(
 /// Says so if an open transaction keeps records out of the window.
 async fn held_back(
     cluster: &Cluster,
-    ends: &HashMap<TopicPartition, i64>,
-    stops: &HashMap<TopicPartition, i64>,
+    ends: &BTreeMap<TopicPartition, i64>,
+    stops: &BTreeMap<TopicPartition, i64>,
 ) -> Result<Option<String>> {
     let at_end: Vec<_> = ends.keys().filter(|partition| ends.get(partition) == stops.get(partition)).cloned().collect();
     // In this order, records that merely arrive between the two questions cannot pass for an open transaction.
-    let written = cluster.offsets(&at_end, Mark::End).await?;
+    let written = cluster.offsets(&at_end, OffsetSpec::End).await?;
     let ahead: Vec<_> = at_end.into_iter().filter(|partition| written.get(partition) > ends.get(partition)).collect();
-    let stable = cluster.offsets(&ahead, Mark::StableEnd).await?;
+    let stable = cluster.offsets(&ahead, OffsetSpec::StableEnd).await?;
     let mut blocked = ahead.iter().filter(|partition| stable.get(partition) == ends.get(partition));
     Ok(blocked.next().map(|first| {
         let others = Some(blocked.count()).filter(|count| *count > 0).map(|count| format!(" and {count} more"));

@@ -86,6 +86,7 @@ impl Source {
     pub async fn next(&mut self) -> Result<Option<Chunk>> {
         let Some(chunk) = self.next_unreported().await? else { return Ok(None) };
         chunk.loss.iter().for_each(|loss| self.job.report_loss(&chunk.partition, loss.clone()));
+        chunk.failure.iter().for_each(|failure| self.job.report_failure(failure.clone()));
         Ok(Some(chunk))
     }
 
@@ -108,6 +109,11 @@ impl Source {
             *left -= chunk.record_count();
         }
         Ok(Some(chunk))
+    }
+
+    /// Whether waiting for the next chunk means waiting for new records, and not for a slow or throttled read.
+    pub fn is_caught_up(&self) -> bool {
+        matches!(&self.feed, Feed::Topics(fetcher) if fetcher.is_caught_up())
     }
 
     /// The remaining chunks.

@@ -71,7 +71,7 @@ impl TopicSink {
         let options = ProducerOptions {
             identity: None,
             stamp_on_send: timestamps == Timestamps::Now,
-            shares_lines: false,
+            shares_connections: false,
             on_ack: Some(on_ack),
         };
         Ok(Self {

@@ -8,7 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use super::Budget;
 use crate::Result;
 use crate::batch::{Chunk, TopicPartition};
-use crate::kafka::{Assignment, Cluster, Fetcher, doubt};
+use crate::kafka::{Assignment, Cluster, Fetcher, in_doubt};
 use crate::pipeline::Counters;
 
 /// A chunk, and its share of the budget for as long as it is being worked on.
@@ -40,7 +40,7 @@ impl Feed {
 impl Reader {
     /// Waits for ever at the end of what was ordered. Cancel-safe.
     pub async fn next(&mut self) -> Result<Delivery> {
-        self.0.recv().await.ok_or_else(|| doubt("the reading of the partition was broken off"))
+        self.0.recv().await.ok_or_else(|| in_doubt("the reading of the partition was broken off"))
     }
 }
 
@@ -54,7 +54,7 @@ async fn deal(mut fetcher: Fetcher, mut orders: mpsc::UnboundedReceiver<Order>, 
                 fetcher.assign(assignment)?;
                 reading = true;
             }
-            chunk = fetcher.next(), if reading => {
+            chunk = fetcher.next_or_fail(), if reading => {
                 let Some(chunk) = chunk? else {
                     reading = false;
                     continue;

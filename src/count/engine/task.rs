@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Budget, Feed, Receipt, Stage, Writer};
 use crate::batch::{Chunk, LossCause, TopicPartition};
-use crate::kafka::{Cluster, Committed, Mark, is_in_doubt};
+use crate::kafka::{Cluster, Committed, OffsetSpec, is_in_doubt};
 use crate::{At, Error, ErrorKind, Result};
 
 const COMMIT_EVERY: Duration = Duration::from_millis(100);
@@ -104,13 +104,13 @@ impl Task {
         stage.check(committed.as_ref())?;
         match committed {
             Some(committed) => Ok(committed.offset),
-            None => self.offset_of(&self.input, Mark::Beginning).await,
+            None => self.offset_of(&self.input, OffsetSpec::Beginning).await,
         }
     }
 
     async fn restore(&self, stage: &mut impl Stage, changelog: &TopicPartition) -> Result<()> {
         // Not the stable end: committed records can lie behind somebody's open transaction.
-        let end = self.offset_of(changelog, Mark::End).await?;
+        let end = self.offset_of(changelog, OffsetSpec::End).await?;
         let (mut reader, mut position) = (self.workshop.feed.read(changelog, 0, Some(end)), 0);
         while position < end {
             let (chunk, _share) = reader.next().await?;
@@ -127,7 +127,7 @@ impl Task {
         Ok(())
     }
 
-    async fn offset_of(&self, partition: &TopicPartition, mark: Mark) -> Result<i64> {
+    async fn offset_of(&self, partition: &TopicPartition, mark: OffsetSpec) -> Result<i64> {
         let offsets = self.workshop.cluster.offsets(std::slice::from_ref(partition), mark).await?;
         Ok(offsets.into_values().next().unwrap_or(0))
     }

@@ -47,10 +47,10 @@ impl Writer {
         id: &str,
         group: &str,
         budget: Budget,
-        shares_lines: bool,
+        shares_connections: bool,
     ) -> Result<(Self, Courier)> {
         let (unacknowledged, mut oldest) = mpsc::unbounded_channel();
-        let mut options = ProducerOptions { shares_lines, ..ProducerOptions::default() };
+        let mut options = ProducerOptions { shares_connections, ..ProducerOptions::default() };
         options.on_ack = Some(Box::new(move |_| {
             drop(oldest.try_recv());
             Ok(())

@@ -8,9 +8,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::Recording;
 use super::roster::source_of;
 use crate::Result;
-use crate::batch::{Chunk, Loss, LossCause, TopicPartition, now_ms};
-use crate::cassette::{RecordedPartition, Runs, Store, TopicDescription};
-use crate::kafka::{Assignment, Mark};
+use crate::batch::{Chunk, Loss, LossCause, TopicPartition};
+use crate::cassette::{RecordedPartition, Runs, Store};
+use crate::kafka::{Assignment, OffsetSpec};
 
 const TOPICS_AT_ONCE: usize = 8;
 /// A pattern never finds these, though they may have been recorded by name.
@@ -41,16 +41,15 @@ impl Recording {
         if partitions.is_empty() {
             return Ok(());
         }
-        let runs = Runs::load(&self.store).await?;
         let tails = self.tails(&partitions).await?;
         // A log that now ends before its tape does would never be asked for anything.
         let past_stop = |(partition, tail): &(&TopicPartition, &Arc<RecordedPartition>)| {
             self.stops.get(*partition).is_some_and(|stop| *stop < tail.offsets.end)
         };
         let ahead: Vec<_> = partitions.iter().zip(&tails).filter(past_stop).map(|(own, _)| own.clone()).collect();
-        let log_ends = self.cluster.offsets(&ahead, Mark::End).await?;
+        let log_ends = self.cluster.offsets(&ahead, OffsetSpec::End).await?;
         for (partition, tail) in partitions.into_iter().zip(tails) {
-            self.follow(&partition, &tail, &runs).await?;
+            self.follow(&partition, &tail).await?;
             if let Some(end) = log_ends.get(&partition).filter(|end| **end < tail.offsets.end) {
                 self.lose(&tail, Loss::new(*end..tail.offsets.end, LossCause::Truncated)).await?;
             }
@@ -59,7 +58,7 @@ impl Recording {
         self.writer.announce().await
     }
 
-    async fn follow(&mut self, partition: &TopicPartition, tail: &Arc<RecordedPartition>, runs: &Runs) -> Result<()> {
+    async fn follow(&mut self, partition: &TopicPartition, tail: &Arc<RecordedPartition>) -> Result<()> {
         let leader_epoch = self.writer.resume(tail).await?;
         let (from, until) = (tail.offsets.end, self.stops.get(partition).copied());
         self.expected_records += until.map_or(0, |until| (until - from).max(0).unsigned_abs());
@@ -67,12 +66,6 @@ impl Recording {
             return Ok(());
         };
         fetcher.assign_by_id(Assignment { partition: partition.clone(), from, until, leader_epoch }, entry.topic.id)?;
-        let caught_up_ms = runs.partitions.get(tail.partition()).and_then(|reach| reach.caught_up_ms);
-        let left_ms = now_ms().saturating_sub(caught_up_ms.unwrap_or(tail.sealed.started_ms));
-        // A tombstone matters only to records that are on the tape already, or were before it was pruned.
-        if outlasts_tombstones(&entry.description, left_ms) && (from > tail.offsets.start || leader_epoch.is_some()) {
-            fetcher.suspect_gaps(partition);
-        }
         Ok(())
     }
 
@@ -123,9 +116,4 @@ impl Recording {
 async fn tails(store: &Store, partitions: Vec<TopicPartition>) -> Result<Vec<Arc<RecordedPartition>>> {
     let topics: Vec<_> = partitions.chunk_by(|a, b| a.topic == b.topic).map(<[_]>::to_vec).collect();
     stream::iter(topics).map(|partitions| store.tails(partitions)).buffered(TOPICS_AT_ONCE).try_concat().await
-}
-
-fn outlasts_tombstones(topic: &TopicDescription, left_ms: i64) -> bool {
-    let kept_ms = topic.settings.number("delete.retention.ms");
-    topic.settings.has_policy("compact") && kept_ms.is_some_and(|kept_ms| left_ms > kept_ms)
 }

@@ -2,7 +2,7 @@
 //!
 //! A tape belongs to one life of a topic. A later topic of the same name gets a tape of its own, under another name.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
@@ -63,7 +63,7 @@ impl Roster {
     pub async fn admit(
         &mut self,
         topics: Vec<(Topic, TopicConfig)>,
-        starts: &HashMap<TopicPartition, i64>,
+        starts: &BTreeMap<TopicPartition, i64>,
         writer: &Writer,
     ) -> Result<()> {
         let plans = stream::iter(topics).map(|(topic, settings)| self.plan(topic, settings, starts));
@@ -78,7 +78,7 @@ impl Roster {
         writer.describe(&descriptions, &openings).await
     }
 
-    async fn plan(&self, topic: Topic, settings: TopicConfig, starts: &HashMap<TopicPartition, i64>) -> Result<Plan> {
+    async fn plan(&self, topic: Topic, settings: TopicConfig, starts: &BTreeMap<TopicPartition, i64>) -> Result<Plan> {
         let entry = self.entries.get(&topic.name).filter(|entry| entry.topic.id == topic.id);
         if let Some(entry) = entry.filter(|entry| entry.topic.partition_count() >= topic.partition_count()) {
             let is_changed = settings.is_known() && settings != entry.description.settings;

@@ -85,6 +85,7 @@ impl Recording {
     }
 
     async fn keep(&mut self, chunk: Chunk, job: &Job) -> Result<()> {
+        chunk.failure.clone().map_or(Ok(()), Err)?;
         job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
         let (topic, cause) = (Arc::clone(&chunk.partition.topic), chunk.loss.as_ref().map(|loss| loss.cause));
         chunk.loss.iter().for_each(|loss| job.report_loss(&chunk.partition, loss.clone()));
@@ -117,8 +118,6 @@ impl Recording {
 
     /// Makes all durable, and only then tells the group.
     async fn seal(&mut self) -> Result<()> {
-        let caught_up_ms = self.source.fetcher().and_then(|fetcher| fetcher.caught_up_ms());
-        self.writer.caught_up_ms = self.writer.caught_up_ms.max(caught_up_ms);
         let durable = self.writer.seal().await?;
         let Some(group) = &mut self.group else { return Ok(()) };
         let committed = |partition: &TopicPartition| {

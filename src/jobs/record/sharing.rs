@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::Recording;
 use crate::Result;
 use crate::batch::TopicPartition;
-use crate::kafka::{Cluster, Membership, Share};
+use crate::kafka::{Cluster, Membership, OwnedPartitions};
 use crate::pipeline::{Window, assignments};
 
 /// How often a recorder that has reached its ends looks whether the others have.
@@ -17,7 +17,7 @@ const STALL_ALLOWED: Duration = Duration::from_secs(20);
 
 pub(super) struct Sharing {
     pub membership: Membership,
-    pub share: Share,
+    pub share: OwnedPartitions,
     topics: Vec<Arc<str>>,
     waiting: Option<Waiting>,
 }
@@ -33,7 +33,7 @@ struct Waiting {
 impl Sharing {
     pub fn join(cluster: &Cluster, group: &str, topics: Vec<Arc<str>>) -> Result<Self> {
         let membership = Membership::join(cluster.settings(), group, &topics)?;
-        Ok(Self { membership, share: Share::new(), topics, waiting: None })
+        Ok(Self { membership, share: OwnedPartitions::new(), topics, waiting: None })
     }
 
     pub fn subscribe(&mut self, topics: Vec<Arc<str>>) {
@@ -45,7 +45,7 @@ impl Sharing {
 }
 
 /// Pending for a recorder that works alone. Cancel-safe.
-pub(super) async fn next_share(sharing: &mut Option<Sharing>) -> Result<Share> {
+pub(super) async fn next_share(sharing: &mut Option<Sharing>) -> Result<OwnedPartitions> {
     match sharing {
         Some(sharing) => sharing.membership.next_share().await,
         None => std::future::pending().await,
@@ -53,7 +53,7 @@ pub(super) async fn next_share(sharing: &mut Option<Sharing>) -> Result<Share> {
 }
 
 impl Recording {
-    pub(super) async fn adopt(&mut self, share: Share) -> Result<()> {
+    pub(super) async fn adopt(&mut self, share: OwnedPartitions) -> Result<()> {
         self.fix_stops().await?;
         if let Some(sharing) = &mut self.sharing {
             sharing.share = share;

@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use crate::batch::{TopicPartition, now_ms};
 use crate::cassette::{GroupPosition, Positions};
-use crate::kafka::{Cluster, Committed, Mark, Topic};
+use crate::kafka::{Cluster, Committed, OffsetSpec, Topic};
 use crate::pipeline::TopicFilter;
 use crate::{Error, Result, TopicConfig};
 
@@ -20,7 +20,7 @@ type PositionsByTopic = BTreeMap<Arc<str>, Positions>;
 pub(super) struct Survey {
     pub topics: Vec<(Topic, TopicConfig)>,
     /// Where to start in the topics that were not known.
-    pub starts: HashMap<TopicPartition, i64>,
+    pub starts: BTreeMap<TopicPartition, i64>,
     /// The known topics that are no longer there, or are there with another id.
     pub gone: Vec<Arc<str>>,
     /// When the groups were looked at, and what was seen.
@@ -47,7 +47,8 @@ impl Survey {
         let configs = cluster.topic_configs(&topics.iter().map(|topic| topic.name.clone()).collect::<Vec<_>>()).await?;
         let configs = configs.into_iter().map(Result::unwrap_or_default);
         let unknown = topics.iter().filter(|topic| known.get(&topic.name).is_none_or(|(id, _)| *id != topic.id));
-        let starts = cluster.offsets(&unknown.flat_map(Topic::partitions).collect::<Vec<_>>(), Mark::Beginning).await?;
+        let starts =
+            cluster.offsets(&unknown.flat_map(Topic::partitions).collect::<Vec<_>>(), OffsetSpec::Beginning).await?;
         Ok(Self { topics: topics.into_iter().zip(configs).collect(), starts, ..Self::default() })
     }
 }
@@ -67,7 +68,7 @@ pub(super) async fn choose(cluster: &Cluster, filter: &TopicFilter) -> Result<Ve
 
 async fn positions(cluster: &Cluster, filter: &TopicFilter) -> Result<PositionsByTopic> {
     let mut topics = PositionsByTopic::new();
-    for (id, offsets) in cluster.group_offsets(|name| filter.accepts(name)).await? {
+    for (id, offsets) in cluster.survey_groups(|name| filter.accepts(name), &Default::default()).await?.offsets {
         for (TopicPartition { topic, index }, Committed { offset, metadata }) in offsets {
             let positions = topics.entry(topic).or_default().entry(id.clone()).or_default();
             positions.insert(index, GroupPosition { offset, metadata });

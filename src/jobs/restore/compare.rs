@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::plan::target_names;
 use crate::batch::{Chunk, Record, TopicPartition, Unpacked};
 use crate::cassette::{Cassette, PartitionReader, RecordedPartition};
-use crate::kafka::{Assignment, Cluster, Fetcher, Mark};
+use crate::kafka::{Assignment, Cluster, Fetcher, OffsetSpec};
 use crate::pipeline::{Job, Target, TopicMap};
 use crate::{At, Error, Result};
 
@@ -46,8 +46,10 @@ pub async fn compare(cluster: &Cluster, cassette: &Cassette, map: &TopicMap, job
     }
 
     let partitions: Vec<_> = pairs.iter().map(|(partition, ..)| partition.clone()).collect();
-    let (starts, ends) =
-        (cluster.offsets(&partitions, Mark::Beginning).await?, cluster.offsets(&partitions, Mark::StableEnd).await?);
+    let (starts, ends) = (
+        cluster.offsets(&partitions, OffsetSpec::Beginning).await?,
+        cluster.offsets(&partitions, OffsetSpec::StableEnd).await?,
+    );
     let expected = pairs.into_iter().map(|(partition, track, may_be_compacted)| {
         let [start, end] = [&starts, &ends].map(|offsets| offsets.get(&partition).copied().unwrap_or(0));
         Expected::new(partition, start..end, Arc::clone(track), may_be_compacted)
@@ -67,7 +69,7 @@ pub(super) async fn read_against(cluster: &Cluster, expected: Vec<Expected>, on_
         })?;
     }
     let mut expected: HashMap<_, _> = expected.into_iter().map(|one| (one.partition.clone(), one)).collect();
-    while let Some(chunk) = fetcher.next().await? {
+    while let Some(chunk) = fetcher.next_or_fail().await? {
         if let Some(loss) = &chunk.loss {
             return Err(Error::failed(loss).at(&chunk.partition));
         }

@@ -9,7 +9,7 @@ mod plan;
 mod progress;
 mod settings;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::TryStreamExt;
@@ -66,7 +66,7 @@ impl Restoration {
         let mut sink =
             TopicSink::open(&self.cluster, targets, Timestamps::Original, Arc::clone(&job.counters), check).await?;
 
-        let places: HashMap<_, _> =
+        let places: BTreeMap<_, _> =
             self.topics.iter().enumerate().map(|(place, topic)| (topic.source.as_str(), place)).collect();
         let route =
             |partition: &TopicPartition| Route { target: places[&*partition.topic], partition: partition.index };
@@ -83,7 +83,7 @@ impl Restoration {
     }
 }
 
-fn check_offset(ack: &Ack<'_>, expected_offsets: &mut HashMap<TopicPartition, i64>) -> Result<()> {
+fn check_offset(ack: &Ack<'_>, expected_offsets: &mut BTreeMap<TopicPartition, i64>) -> Result<()> {
     let expected = expected_offsets.entry(ack.partition.clone()).or_default();
     if let Some(offset) = ack.offset.filter(|offset| offset != expected) {
         return Err(Error::failed(format_args!(

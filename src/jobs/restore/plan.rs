@@ -1,6 +1,6 @@
 //! Every check of a restore, and all that it will do, before it writes anything.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::groups::{self, Offsets};
@@ -21,7 +21,7 @@ pub struct Restoration {
     /// What the targets do not have yet.
     pub(super) remaining: Cassette,
     /// Where the targets' partitions end now, unless at 0.
-    pub(super) ends: HashMap<TopicPartition, i64>,
+    pub(super) ends: BTreeMap<TopicPartition, i64>,
     pub(super) losses: Vec<(TopicPartition, Loss)>,
 }
 
@@ -64,7 +64,7 @@ impl Restoration {
 /// The targets' names, in the order of the cassette's topics.
 pub(super) fn target_names(cassette: &Cassette, map: &TopicMap) -> Result<Vec<Arc<str>>> {
     map.check(|name| cassette.topic(name).is_some())?;
-    let mut taken = HashMap::new();
+    let mut taken = BTreeMap::new();
     let names = cassette.topics.iter().map(|topic| {
         let old = &topic.description.name;
         let new: Arc<str> = map.rename(old).unwrap_or_else(|| old.clone()).into();

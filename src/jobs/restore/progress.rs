@@ -1,6 +1,6 @@
 //! How far an earlier restore came, going by its targets alone.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use super::TopicPlan;
 use super::compare::{Expected, read_against};
 use crate::batch::TopicPartition;
 use crate::cassette::{Cassette, RecordedPartition};
-use crate::kafka::{Cluster, Mark};
+use crate::kafka::{Cluster, OffsetSpec};
 use crate::{At, Error, Result};
 
 /// Requests of a process that has just died may still be on their way to a broker.
@@ -25,8 +25,8 @@ pub(super) async fn remaining(
     cassette: &Cassette,
     plans: &[TopicPlan],
     resume: bool,
-) -> Result<(Cassette, HashMap<TopicPartition, i64>)> {
-    let mut tracks = HashMap::new();
+) -> Result<(Cassette, BTreeMap<TopicPartition, i64>)> {
+    let mut tracks = BTreeMap::new();
     let mut partitions = Vec::new();
     for (topic, plan) in cassette.topics.iter().zip(plans).filter(|(_, plan)| plan.target.to_create.is_none()) {
         let own = topic.partitions.iter().map(|track| track.partition().index);
@@ -40,7 +40,7 @@ pub(super) async fn remaining(
     let mut ends = if resume {
         settled_ends(cluster, &partitions).await?
     } else {
-        cluster.offsets(&partitions, Mark::End).await?
+        cluster.offsets(&partitions, OffsetSpec::End).await?
     };
     ends.retain(|_, end| *end > 0);
     if let Some((partition, end)) = ends.iter().min().filter(|_| !resume) {
@@ -54,7 +54,7 @@ pub(super) async fn remaining(
     let (last_records, rests): (Vec<_>, Vec<_>) = splits.buffer_unordered(TRACKS_AT_ONCE).try_collect().await?;
     read_against(cluster, last_records, |_| {}).await.map_err(|error| error.at("cannot resume").hint(START_AFRESH))?;
 
-    let mut rests: HashMap<_, _> =
+    let mut rests: BTreeMap<_, _> =
         rests.into_iter().map(|rest: RecordedPartition| (rest.partition().clone(), rest)).collect();
     let mut remaining = cassette.clone();
     for track in remaining.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
@@ -65,13 +65,13 @@ pub(super) async fn remaining(
     Ok((remaining, ends))
 }
 
-async fn settled_ends(cluster: &Cluster, partitions: &[TopicPartition]) -> Result<HashMap<TopicPartition, i64>> {
-    let mut ends = cluster.offsets(partitions, Mark::End).await?;
+async fn settled_ends(cluster: &Cluster, partitions: &[TopicPartition]) -> Result<BTreeMap<TopicPartition, i64>> {
+    let mut ends = cluster.offsets(partitions, OffsetSpec::End).await?;
     for _ in 0..STILL_WITHIN_READINGS {
         if !partitions.is_empty() {
             tokio::time::sleep(STILL_FOR).await;
         }
-        if std::mem::replace(&mut ends, cluster.offsets(partitions, Mark::End).await?) == ends {
+        if std::mem::replace(&mut ends, cluster.offsets(partitions, OffsetSpec::End).await?) == ends {
             return Ok(ends);
         }
     }

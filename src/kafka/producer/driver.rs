@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
 
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
@@ -11,6 +10,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::time::Instant;
 
 use super::queue::{Queue, Ticket};
 use super::{Ack, Consignment, Identity, Outgoing, ProducerOptions};
@@ -64,8 +64,11 @@ pub(super) struct Driver {
 
 impl Driver {
     pub fn new(cluster: Cluster, identity: Identity, options: ProducerOptions) -> Self {
-        let router =
-            if options.shares_lines { Router::sharing(cluster.clone()) } else { Router::new(cluster.clone(), LANES) };
+        let router = if options.shares_connections {
+            Router::sharing(cluster.clone())
+        } else {
+            Router::new(cluster.clone(), LANES)
+        };
         Self {
             cluster,
             identity,
@@ -81,6 +84,9 @@ impl Driver {
         let mut arrived = Vec::new();
         loop {
             tokio::select! {
+                biased;
+                waited = self.router.ready_to_retry() => waited?.iter().try_for_each(|partition| self.place(partition))?,
+                Some(exchange) = self.exchanges.next() => self.conclude(exchange)?,
                 count = inbox.recv_many(&mut arrived, usize::MAX) => {
                     if count == 0 {
                         return Ok(());
@@ -90,11 +96,9 @@ impl Driver {
                         batches.into_iter().try_for_each(|outgoing| self.accept(outgoing, &share))?;
                     }
                 }
-                Some(exchange) = self.exchanges.next() => self.conclude(exchange)?,
-                recovered = self.router.recovered() => recovered?.iter().try_for_each(|partition| self.place(partition))?,
             }
-            for lane in 0..self.router.lanes.len() {
-                while self.router.lanes[lane].work.in_flight < REQUESTS_IN_FLIGHT && self.send_request(lane)? {}
+            for lane in 0..self.router.links.len() {
+                while self.router.links[lane].state.in_flight < REQUESTS_IN_FLIGHT && self.send_request(lane)? {}
             }
         }
     }
@@ -113,7 +117,10 @@ impl Driver {
 
     fn place(&mut self, partition: &TopicPartition) -> Result<()> {
         if let Some(state) = self.partitions.get_mut(partition) {
-            state.lane = self.router.route(partition, &mut state.retry)?;
+            match self.router.route(partition) {
+                Ok(lane) => state.lane = Some(lane),
+                Err(error) => self.router.back_off(partition, error, &mut state.retry)?,
+            }
             state.list(partition, &mut self.router);
         }
         Ok(())
@@ -148,17 +155,17 @@ impl Driver {
             }
             sent.push((partition, sequence));
         }
-        self.router.lanes[lane].work.in_flight += 1;
-        let response = self.router.lanes[lane].link.send(request);
+        self.router.links[lane].state.in_flight += 1;
+        let response = self.router.links[lane].link.send(request);
         self.exchanges.push(response.map(move |response| Exchange { lane, sent, response }).boxed());
         Ok(true)
     }
 
     /// One batch each from the lane's partitions in turn: a broker drops the first of two for one partition.
     fn gather(&mut self, lane: usize) -> Result<Vec<(TopicPartition, i32, Batch)>> {
-        let (now, timestamp_ms) = (Instant::now(), self.options.stamp_on_send.then(now_ms));
+        let (now, timestamp_ms) = (Instant::now().into_std(), self.options.stamp_on_send.then(now_ms));
         let limit = self.cluster.settings().max_request_bytes.map_or(REQUEST_BYTES, |limit| limit.min(REQUEST_BYTES));
-        let ready = &mut self.router.lanes[lane].work.ready;
+        let ready = &mut self.router.links[lane].state.ready;
         let (mut batches, mut bytes) = (Vec::new(), 0);
         while let Some(partition) = ready.pop_front() {
             let Some(state) = self.partitions.get_mut(&partition) else { continue };
@@ -179,8 +186,8 @@ impl Driver {
     }
 
     fn conclude(&mut self, Exchange { lane, sent, response }: Exchange) -> Result<()> {
-        self.router.lanes[lane].work.in_flight -= 1;
-        let now = Instant::now();
+        self.router.links[lane].state.in_flight -= 1;
+        let now = Instant::now().into_std();
         let mut answers = response.as_ref().map(answers_by_partition).unwrap_or_default();
         for &(ref partition, sequence) in &sent {
             let Some(state) = self.partitions.get_mut(partition) else { continue };
@@ -200,9 +207,9 @@ impl Driver {
                 self.settled.clear();
             }
             if let Some(error) = state.queue.take_setback() {
-                self.router.lanes[lane].work.ready.retain(|listed| listed != partition);
+                self.router.links[lane].state.ready.retain(|listed| listed != partition);
                 (state.lane, state.listed) = (None, false);
-                self.router.strand(partition, error, &mut state.retry)?;
+                self.router.back_off(partition, error, &mut state.retry)?;
             }
             state.list(partition, &mut self.router);
         }
@@ -215,7 +222,7 @@ impl Partition {
     fn list(&mut self, partition: &TopicPartition, router: &mut Router<Traffic>) {
         if let Some(lane) = self.lane.filter(|_| !self.listed) {
             self.listed = true;
-            router.lanes[lane].work.ready.push_back(partition.clone());
+            router.links[lane].state.ready.push_back(partition.clone());
         }
     }
 }

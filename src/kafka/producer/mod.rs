@@ -67,7 +67,7 @@ pub(crate) struct ProducerOptions {
     /// Moves each batch's times to the moment that it first goes out.
     pub stamp_on_send: bool,
     /// For one of many producers, which together would otherwise open too many connections.
-    pub shares_lines: bool,
+    pub shares_connections: bool,
     pub on_ack: Option<OnAck>,
 }
 
