@@ -15,6 +15,10 @@ pub enum Parameter {
     CreateTopic,
     /// The topics to leave out.
     Exclude,
+    /// The format of the input or the output.
+    Format(&'static str),
+    /// The start of the window.
+    From,
     /// A consumer group to restore.
     Group,
     /// The secret keys of an encrypted cassette.

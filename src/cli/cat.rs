@@ -11,6 +11,7 @@ use ktape::{At, Error, Result};
 
 use super::args::{CassetteArgs, WindowArgs, topic_name};
 use super::connection::Role;
+use super::separator::Separator;
 use super::{Context, Status, report, show};
 
 const EXAMPLES: &str = "\
@@ -38,22 +39,22 @@ pub struct Args {
     #[arg(long, value_name = "REGEX")]
     grep: Option<regex::bytes::Regex>,
     #[command(flatten)]
-    style: Style,
+    style: PrintArgs,
     #[command(flatten)]
     window: WindowArgs,
 }
 
 #[derive(clap::Args)]
-struct Style {
+struct PrintArgs {
     /// How to print a record
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
     format: Format,
     /// In text, print the key before the value
     #[arg(long)]
     print_key: bool,
-    /// In text, what stands between key and value [default: a tab]
+    /// In text, what goes between key and value; \t, \n and \xNN are understood [default: a tab]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    key_separator: Option<String>,
+    key_separator: Option<Separator>,
     /// In text, how to print the value
     #[arg(long, value_enum, ignore_case = true, default_value = "string")]
     value_format: ValueFormat,
@@ -80,7 +81,7 @@ enum ValueFormat {
 }
 
 struct Printer {
-    style: Style,
+    style: PrintArgs,
     out: BufWriter<Stdout>,
     on_terminal: bool,
 }
@@ -92,7 +93,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     };
     let options =
         CatOptions { window: args.window.window(), follow: args.follow, timeout: args.timeout, grep: args.grep };
-    let style = Style { format: if context.json { Format::Json } else { args.style.format }, ..args.style };
+    let style = PrintArgs { format: if context.json { Format::Json } else { args.style.format }, ..args.style };
     let out = BufWriter::with_capacity(256 << 10, io::stdout());
     let mut printer = Printer { style, out, on_terminal: io::stdout().is_terminal() };
     Ok(report::status(context, &cat(&location, &options, &mut printer, &context.job).await?))
@@ -118,7 +119,7 @@ impl Printer {
     fn text(&mut self, record: &Record<'_>) -> Result<()> {
         if self.style.print_key || self.style.key_separator.is_some() {
             self.bytes(record.key.unwrap_or(b"null"))?;
-            self.out.write_all(self.style.key_separator.as_deref().unwrap_or("\t").as_bytes())?;
+            self.out.write_all(self.style.key_separator.as_ref().map_or(b"\t", |separator| &separator.0))?;
         }
         let Some(value) = record.value else { return self.bytes(b"null") };
         match self.style.value_format {

@@ -20,6 +20,8 @@ fn flag(parameter: &Parameter) -> String {
         Parameter::BootstrapServers => "--bootstrap-servers",
         Parameter::CreateTopic => "--create-topic",
         Parameter::Exclude => "--exclude",
+        Parameter::Format(name) => return format!("--format {name}"),
+        Parameter::From => "--from",
         Parameter::Group => "--group",
         Parameter::Identity => "--identity",
         Parameter::Include => "--include",

@@ -20,6 +20,7 @@ mod record;
 mod report;
 mod restore;
 mod send;
+mod separator;
 mod show;
 mod verify;
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use ktape::batch::MAX_BATCH_BYTES;
 use ktape::cassette::Store;
-use ktape::formats::{Input, LineKey};
+use ktape::formats::Input;
 use ktape::jobs::send::{SendOptions, send};
 use ktape::pipeline::{Destination, Timestamps};
 use ktape::{At, Error, Result};
@@ -14,6 +14,7 @@ use serde_json::json;
 
 use super::args::{CreateArgs, TimestampsArg, pair, topic_name};
 use super::connection::Role;
+use super::separator::Separator;
 use super::{Context, Status, report};
 
 const DEFAULT_CHUNK_BYTES: u32 = 1024;
@@ -35,7 +36,7 @@ pub struct Args {
     /// The cassette to write, with no broker
     #[arg(long, conflicts_with = "topic")]
     cassette: Option<PathBuf>,
-    /// What the input holds [default: json for a .jsonl file, avro for .avro, else lines]
+    /// What the input holds [default: json for a .jsonl, .ndjson or .json file, avro for .avro, else lines]
     #[arg(long, value_enum, ignore_case = true)]
     format: Option<Format>,
     /// The size of a chunk [default: 1024]
@@ -44,9 +45,9 @@ pub struct Args {
     /// The key of every record that has none
     #[arg(short, long, allow_hyphen_values = true)]
     key: Option<String>,
-    /// In lines, what ends the key and starts the value
-    #[arg(long, value_name = "TEXT", conflicts_with = "key", allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    key_separator: Option<String>,
+    /// In lines, what ends the key and starts the value; \t and \xNN are understood
+    #[arg(long, value_name = "TEXT", conflicts_with = "key", allow_hyphen_values = true)]
+    key_separator: Option<Separator>,
     /// A header to add to every record; may be repeated
     #[arg(short = 'H', long, value_name = "NAME=VALUE", value_parser = pair)]
     header: Vec<(String, String)>,
@@ -59,9 +60,9 @@ pub struct Args {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
-    /// A value a line; blank lines are passed over
+    /// A value a line; blank lines are skipped
     Lines,
-    /// JSON Lines, as `cat --format json` writes them
+    /// JSON Lines, as `cat --format json` or `kcat -J` writes them
     Json,
     /// An Avro container file, as `export --format avro` writes it
     Avro,
@@ -73,7 +74,7 @@ impl Args {
     fn format(&self) -> Format {
         let extension = self.file.as_deref().and_then(Path::extension).unwrap_or_default();
         let implied = match extension.to_ascii_lowercase().to_str() {
-            Some("jsonl") => Format::Json,
+            Some("jsonl" | "ndjson" | "json") if self.key_separator.is_none() => Format::Json,
             Some("avro") => Format::Avro,
             _ => Format::Lines,
         };
@@ -84,13 +85,16 @@ impl Args {
         if self.key_separator.is_some() && self.format() != Format::Lines {
             return Err(Error::usage("--key-separator goes with --format lines"));
         }
+        if self.key_separator.as_ref().is_some_and(|separator| separator.0.is_empty()) {
+            return Err(Error::usage("--key-separator is empty"));
+        }
         if self.chunk_bytes.is_some() && self.format() != Format::Chunks {
             return Err(Error::usage("--chunk-bytes goes with --format chunks"));
         }
         let (name, reader) = open(self.file.as_deref())?;
         Ok(match self.format() {
             Format::Lines => {
-                Input::lines(name, reader, self.key_separator.clone().map_or(LineKey::None, LineKey::Before))
+                Input::lines(name, reader, self.key_separator.clone().map(|separator| separator.0))
             }
             Format::Json => Input::json_lines(name, reader),
             Format::Avro => Input::avro(name, reader),

@@ -9,7 +9,7 @@ use apache_avro::{Codec, DeflateSettings, Reader, Schema, Writer};
 use miniz_oxide::deflate::CompressionLevel;
 use serde::{Serialize, Serializer};
 
-use super::jsonl::Draft;
+use super::InputRecord;
 use crate::batch::{Chunk, MAX_BATCH_BYTES, Record, TopicPartition};
 use crate::{At, Error, Result};
 
@@ -43,7 +43,7 @@ pub(crate) struct Encoder {
 }
 
 #[derive(Serialize)]
-struct Row<'a> {
+struct AvroRow<'a> {
     topic: &'a str,
     partition: i32,
     offset: i64,
@@ -76,7 +76,7 @@ impl Encoder {
         let mut writer = self.writer(true)?;
         for batch in &chunk.batches {
             for record in batch.unpack()?.records() {
-                writer.append_ser(Row::of(&chunk.partition, record?)).map_err(Error::failed)?;
+                writer.append_ser(AvroRow::of(&chunk.partition, record?)).map_err(Error::failed)?;
             }
         }
         writer.into_inner().map_err(Error::failed)
@@ -90,7 +90,7 @@ impl Encoder {
     }
 }
 
-impl<'a> Row<'a> {
+impl<'a> AvroRow<'a> {
     fn of(partition: &'a TopicPartition, record: Record<'a>) -> Self {
         let header = |(name, value): (_, Option<_>)| Header { name: Raw(name), value: value.map(Raw) };
         Self {
@@ -113,27 +113,27 @@ impl Serialize for Raw<'_> {
 
 /// Reads a file's records.
 pub(crate) struct Decoder<R> {
-    rows: Reader<'static, Metered<BufReader<R>>>,
+    rows: Reader<'static, CountingReader<BufReader<R>>>,
     bytes_read: Arc<AtomicU64>,
 }
 
-struct Metered<R>(R, Arc<AtomicU64>);
+struct CountingReader<R>(R, Arc<AtomicU64>);
 
 impl<R: Read> Decoder<R> {
     /// Reads the header.
     pub fn new(file: R) -> Result<Self> {
         apache_avro::util::max_allocation_bytes(MAX_BATCH_BYTES + 2 * BLOCK_BYTES);
         let bytes_read = Arc::default();
-        let rows = Reader::new(Metered(BufReader::new(file), Arc::clone(&bytes_read)));
+        let rows = Reader::new(CountingReader(BufReader::new(file), Arc::clone(&bytes_read)));
         Ok(Self { rows: rows.map_err(Error::failed).at("it is not an Avro container file")?, bytes_read })
     }
 
     /// The next record, or nothing at the end.
-    pub fn read(&mut self) -> Result<Option<Draft>> {
+    pub fn read(&mut self) -> Result<Option<InputRecord>> {
         loop {
             let before = self.bytes_read.load(Ordering::Relaxed);
             if let Some(row) = self.rows.next() {
-                return draft_of(row.map_err(Error::failed).at("the file is damaged or cut short")?).map(Some);
+                return record_of(row.map_err(Error::failed).at("the file is damaged or cut short")?).map(Some);
             }
             // The library also reports the end at a block with no records, and at one cut off inside its count.
             match self.bytes_read.load(Ordering::Relaxed) - before {
@@ -145,7 +145,7 @@ impl<R: Read> Decoder<R> {
     }
 }
 
-impl<R: Read> Read for Metered<R> {
+impl<R: Read> Read for CountingReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.0.read(buffer)?;
         self.1.fetch_add(length as u64, Ordering::Relaxed);
@@ -154,41 +154,41 @@ impl<R: Read> Read for Metered<R> {
 }
 
 /// As in JSON Lines, only `value` is required and an unknown field is an error.
-fn draft_of(row: Value) -> Result<Draft> {
-    let (mut draft, mut value) = (Draft::default(), None);
+fn record_of(row: Value) -> Result<InputRecord> {
+    let (mut input, mut value) = (InputRecord::default(), None);
     for (name, field) in fields_of(row)? {
         match (name.as_str(), plain(field)) {
             ("topic" | "partition" | "offset" | "timestamp" | "headers", Value::Null) => {}
-            ("topic", Value::String(topic)) => draft.topic = Some(topic),
-            ("partition", Value::Long(index @ 0..=0xffff)) => draft.partition = Some(index as i32),
-            ("offset", Value::Long(offset)) => draft.record.offset = offset,
-            ("timestamp", Value::Long(time_ms)) => draft.timestamp_ms = Some(time_ms),
-            ("key", field) => draft.record.key = bytes_of(&name, field)?,
+            ("topic", Value::String(topic)) => input.topic = Some(topic),
+            ("partition", Value::Long(index @ 0..=0xffff)) => input.partition = Some(index as i32),
+            ("offset", Value::Long(offset)) => input.record.offset = offset,
+            ("timestamp", Value::Long(time_ms)) => input.timestamp_ms = Some(time_ms),
+            ("key", field) => input.record.key = bytes_of(&name, field)?,
             ("value", field) => value = Some(bytes_of(&name, field)?),
             ("headers", Value::Array(headers)) => {
-                draft.record.headers = headers.into_iter().map(header_of).collect::<Result<_>>().at("headers")?;
+                input.record.headers = headers.into_iter().map(header_of).collect::<Result<_>>().at("headers")?;
             }
-            _ => return Err(misfit(format_args!("the field `{name}`"))),
+            _ => return Err(schema_mismatch(format_args!("the field `{name}`"))),
         }
     }
-    draft.record.value = value.ok_or_else(|| misfit("a record with no field `value`"))?;
-    Ok(draft)
+    input.record.value = value.ok_or_else(|| schema_mismatch("a record with no field `value`"))?;
+    Ok(input)
 }
 
 fn header_of(header: Value) -> Result<(Vec<u8>, Option<Vec<u8>>)> {
     match <[_; 2]>::try_from(fields_of(header)?) {
         Ok([(first, name), (second, value)]) if first == "name" && second == "value" => {
-            let name = bytes_of(&first, plain(name))?.ok_or_else(|| misfit("a null name"))?;
+            let name = bytes_of(&first, plain(name))?.ok_or_else(|| schema_mismatch("a null name"))?;
             Ok((name, bytes_of(&second, plain(value))?))
         }
-        _ => Err(misfit("an item that is not a `name` and a `value`")),
+        _ => Err(schema_mismatch("an item that is not a `name` and a `value`")),
     }
 }
 
 fn fields_of(row: Value) -> Result<Vec<(String, Value)>> {
     match plain(row) {
         Value::Record(fields) => Ok(fields),
-        _ => Err(misfit("an item that is not a record")),
+        _ => Err(schema_mismatch("an item that is not a record")),
     }
 }
 
@@ -197,7 +197,7 @@ fn bytes_of(name: &str, field: Value) -> Result<Option<Vec<u8>>> {
         Value::Null => Ok(None),
         Value::Bytes(bytes) => Ok(Some(bytes)),
         Value::String(text) => Ok(Some(text.into())),
-        _ => Err(misfit(format_args!("the type of the field `{name}`"))),
+        _ => Err(schema_mismatch(format_args!("the type of the field `{name}`"))),
     }
 }
 
@@ -211,8 +211,8 @@ fn plain(value: Value) -> Value {
     }
 }
 
-fn misfit(what: impl std::fmt::Display) -> Error {
-    Error::failed(format_args!("{what} does not fit the schema of `ktape export --format avro`"))
+fn schema_mismatch(what: impl std::fmt::Display) -> Error {
+    Error::failed(format_args!("{what} does not fit the schema of ktape's Avro exports"))
 }
 
 #[cfg(test)]
@@ -230,8 +230,8 @@ mod tests {
 
     fn decode(file: &[u8]) -> Result<Vec<OwnedRecord>> {
         let mut decoder = Decoder::new(file)?;
-        let timed = |draft: Draft| OwnedRecord { timestamp_ms: draft.timestamp_ms.unwrap(), ..draft.record };
-        std::iter::from_fn(|| decoder.read().transpose()).map(|draft| draft.map(timed)).collect()
+        let timed = |input: InputRecord| OwnedRecord { timestamp_ms: input.timestamp_ms.unwrap(), ..input.record };
+        std::iter::from_fn(|| decoder.read().transpose()).map(|input| input.map(timed)).collect()
     }
 
     #[test]

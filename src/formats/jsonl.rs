@@ -1,29 +1,19 @@
 //! JSON Lines: one record a line, with nothing lost.
 
+use std::borrow::Cow;
+use std::fmt;
 use std::io::{self, Write};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use serde::de::Error as _;
+use serde::de::{Error as _, MapAccess, SeqAccess, Visitor};
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::Value;
+use serde_json::value::RawValue;
 
+use super::InputRecord;
 use crate::batch::{Headers, OwnedRecord, Record, TopicPartition};
-use crate::{Error, Result};
-
-/// A record from a user's file, which may leave its place and time open.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Draft {
-    /// The topic that it says it is from.
-    pub topic: Option<String>,
-    /// Its partition.
-    pub partition: Option<i32>,
-    /// Its time. The one inside `record` plays no part.
-    pub timestamp_ms: Option<i64>,
-    /// Its key, value and headers.
-    pub record: OwnedRecord,
-}
+use crate::{Error, Parameter, Result};
 
 /// Writes a record's line, without the line's end.
 pub fn write(out: impl Write, partition: &TopicPartition, record: &Record<'_>) -> io::Result<()> {
@@ -33,28 +23,44 @@ pub fn write(out: impl Write, partition: &TopicPartition, record: &Record<'_>) -
         partition: i32,
         offset: i64,
         timestamp: i64,
-        key: Option<Shown<'a>>,
-        value: Option<Shown<'a>>,
+        key: Option<BytesOut<'a>>,
+        value: Option<BytesOut<'a>>,
         #[serde(serialize_with = "pairs")]
         headers: Headers<'a>,
     }
     fn pairs<S: Serializer>(headers: &Headers<'_>, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(headers.iter().map(|(name, value)| (Shown(name), value.map(Shown))))
+        serializer.collect_seq(headers.iter().map(|(name, value)| (BytesOut(name), value.map(BytesOut))))
     }
     let line = Line {
         topic: &partition.topic,
         partition: partition.index,
         offset: record.offset,
         timestamp: record.timestamp_ms,
-        key: record.key.map(Shown),
-        value: record.value.map(Shown),
+        key: record.key.map(BytesOut),
+        value: record.value.map(BytesOut),
         headers: record.headers,
     };
     Ok(serde_json::to_writer(out, &line)?)
 }
 
-/// Reads one line. Only `value` is required, and an unknown field is an error, so a typo cannot make a tombstone.
-pub fn read(line: &[u8]) -> Result<Draft> {
+/// Reads one record, in our form or in that of `kcat -J`.
+///
+/// Only the value is required, and an unknown field is an error, so a typo cannot make a tombstone.
+pub fn read(line: &[u8]) -> Result<InputRecord> {
+    if !line.trim_ascii_start().starts_with(b"{") {
+        return Err(Error::failed(r#"expected a JSON object, such as {"value":"hello"}"#));
+    }
+    let is_from_kcat = || memchr::memmem::find(line, br#""payload":"#).is_some();
+    read_own(line).or_else(|error| if is_from_kcat() { read_kcat(line) } else { Err(error) }).map_err(|error| {
+        if error.to_string().starts_with("unknown field") {
+            describe(error).hint_with("send each line as a value, whatever it holds,", Parameter::Format("lines"))
+        } else {
+            describe(error)
+        }
+    })
+}
+
+fn read_own(line: &[u8]) -> serde_json::Result<InputRecord> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Line {
@@ -62,23 +68,63 @@ pub fn read(line: &[u8]) -> Result<Draft> {
         partition: Option<u16>,
         offset: Option<i64>,
         timestamp: Option<i64>,
-        key: Option<Given>,
+        key: Option<BytesIn>,
         #[serde(deserialize_with = "Option::deserialize")]
-        value: Option<Given>,
-        headers: Option<Vec<(Given, Option<Given>)>>,
+        value: Option<BytesIn>,
+        headers: Option<HeadersIn>,
     }
-    if !line.trim_ascii_start().starts_with(b"{") {
-        return Err(Error::failed(r#"expected a JSON object, such as {"value":"hello"}"#));
-    }
-    let line: Line = serde_json::from_slice(line).map_err(describe)?;
-    let bytes = |given: Option<Given>| given.map(|given| given.0);
-    let headers = line.headers.into_iter().flatten().map(|(name, value)| (name.0, bytes(value))).collect();
-    let (key, value, offset) = (bytes(line.key), bytes(line.value), line.offset.unwrap_or_default());
+    let line: Line = serde_json::from_slice(line)?;
+    let [key, value] = [line.key, line.value].map(|bytes| Some(bytes?.0));
+    let (offset, headers) = (line.offset.unwrap_or_default(), line.headers.unwrap_or_default().0);
     let record = OwnedRecord { offset, timestamp_ms: 0, key, value, headers };
-    Ok(Draft { topic: line.topic, partition: line.partition.map(i32::from), timestamp_ms: line.timestamp, record })
+    Ok(InputRecord { topic: line.topic, partition: line.partition.map(i32::from), timestamp_ms: line.timestamp, record })
 }
 
-/// Words a fault in one line of JSON. The caller knows which line it is; the parser takes each for the first.
+fn read_kcat(line: &[u8]) -> serde_json::Result<InputRecord> {
+    /// kcat puts any bytes into a string, UTF-8 or not.
+    #[derive(Deserialize)]
+    struct Text<'a>(#[serde(borrow)] Cow<'a, [u8]>);
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Line<'a> {
+        topic: Option<String>,
+        partition: Option<u16>,
+        offset: Option<i64>,
+        #[serde(rename = "tstype")]
+        _timestamp_type: Option<String>,
+        ts: Option<i64>,
+        #[serde(rename = "broker")]
+        _broker: Option<i32>,
+        /// Names and values take turns.
+        #[serde(borrow, default)]
+        headers: Vec<Option<Text<'a>>>,
+        key: Option<Text<'a>>,
+        #[serde(deserialize_with = "Option::deserialize")]
+        payload: Option<Text<'a>>,
+    }
+    let line: Line<'_> = serde_json::from_slice(line)?;
+    let bytes = |text: &Option<Text<'_>>| text.as_ref().map(|text| text.0.to_vec());
+    let header = |pair: &[_]| match pair {
+        [Some(Text(name)), value] => Ok((name.to_vec(), bytes(value))),
+        _ => Err(serde_json::Error::custom("kcat's headers must be a name, then a value, and so on")),
+    };
+    let headers = line.headers.chunks(2).map(header).collect::<Result<_, _>>()?;
+    let (key, value, offset) = (bytes(&line.key), bytes(&line.payload), line.offset.unwrap_or_default());
+    let record = OwnedRecord { offset, timestamp_ms: 0, key, value, headers };
+    Ok(InputRecord { topic: line.topic, partition: line.partition.map(i32::from), timestamp_ms: line.ts, record })
+}
+
+/// The values in a JSON text, with the items of each array in place of the array.
+pub(super) fn split_document(text: &[u8]) -> Result<Vec<&str>> {
+    let mut items = Vec::<&RawValue>::new();
+    for value in serde_json::Deserializer::from_slice(text).into_iter::<&RawValue>() {
+        let value = value.map_err(Error::failed)?;
+        items.extend(serde_json::from_str(value.get()).unwrap_or(vec![value]));
+    }
+    Ok(items.into_iter().map(RawValue::get).collect())
+}
+
+/// Describes an error in one line of JSON. The caller knows which line it is; the parser takes each for the first.
 pub(crate) fn describe(error: serde_json::Error) -> Error {
     let message = error.to_string();
     let cause = message.rsplit_once(" at line ").map_or(message.as_str(), |(cause, _)| cause);
@@ -86,9 +132,9 @@ pub(crate) fn describe(error: serde_json::Error) -> Error {
 }
 
 /// Bytes as a string if they are UTF-8, and else as `{"base64": …}`.
-struct Shown<'a>(&'a [u8]);
+struct BytesOut<'a>(&'a [u8]);
 
-impl Serialize for Shown<'_> {
+impl Serialize for BytesOut<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if let Ok(text) = str::from_utf8(self.0) {
             return serializer.serialize_str(text);
@@ -99,26 +145,66 @@ impl Serialize for Shown<'_> {
     }
 }
 
-struct Given(Vec<u8>);
+/// A string's text, the bytes of `{"base64": …}`, or any other JSON as it is written.
+struct BytesIn(Vec<u8>);
 
-impl<'de> Deserialize<'de> for Given {
+impl<'de> Deserialize<'de> for BytesIn {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match Value::deserialize(deserializer)? {
-            Value::String(text) => Ok(Self(text.into())),
-            other => match other
-                .as_object()
-                .filter(|fields| fields.len() == 1)
-                .and_then(|fields| fields.get("base64")?.as_str())
-            {
-                Some(encoded) => BASE64_STANDARD
-                    .decode(encoded)
-                    .map(Self)
-                    .map_err(|cause| D::Error::custom(format!("bad base64: {cause}"))),
-                None => {
-                    Err(D::Error::custom(r#"bytes must be a string, {"base64":"…"} or null; put JSON inside a string"#))
-                }
-            },
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Encoded {
+            base64: String,
         }
+        let json = <&RawValue>::deserialize(deserializer)?.get();
+        if json.starts_with('"') {
+            return serde_json::from_str::<String>(json).map(|text| Self(text.into())).map_err(D::Error::custom);
+        }
+        match serde_json::from_str(json).ok().filter(|_| json.starts_with('{')) {
+            Some(Encoded { base64 }) => {
+                BASE64_STANDARD.decode(base64).map(Self).map_err(|cause| D::Error::custom(format!("bad base64: {cause}")))
+            }
+            None => Ok(Self(json.into())),
+        }
+    }
+}
+
+/// Headers in order and with any repeats: an object, or a list of `[name, value]` or `{"key": …, "value": …}`.
+#[derive(Default)]
+struct HeadersIn(Vec<(Vec<u8>, Option<Vec<u8>>)>);
+
+impl<'de> Deserialize<'de> for HeadersIn {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for HeadersIn {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(r#"headers such as {"a":"1"} or [["a","1"]]"#)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut headers: A) -> Result<Self, A::Error> {
+        while let Some((name, value)) = headers.next_entry::<String, Option<BytesIn>>()? {
+            self.0.push((name.into(), value.map(|value| value.0)));
+        }
+        Ok(self)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut headers: A) -> Result<Self, A::Error> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields, expecting = "a header as [name, value]")]
+        struct Header {
+            #[serde(alias = "key")]
+            name: BytesIn,
+            #[serde(deserialize_with = "Option::deserialize")]
+            value: Option<BytesIn>,
+        }
+        while let Some(Header { name, value }) = headers.next_element()? {
+            self.0.push((name.0, value.map(|value| value.0)));
+        }
+        Ok(self)
     }
 }
 
@@ -141,14 +227,30 @@ mod tests {
 
     #[test]
     fn only_an_explicit_null_is_a_tombstone() {
-        assert_eq!(read(br#"{"value":null}"#).unwrap(), Draft::default());
+        assert_eq!(read(br#"{"value":null}"#).unwrap(), InputRecord::default());
         for (line, cause) in [
             (r#"{"key":"k"}"#, "missing field `value`"),
             (r#"{"vaule":"v"}"#, "unknown field `vaule`"),
-            (r#"{"value":{"a":1}}"#, "bytes must be a string"),
+            (r#"{"ts":1,"payload":"v","vaule":"v"}"#, "unknown field `vaule`"),
+            (r#"{"headers":["a"],"payload":null}"#, "kcat's headers"),
             ("[null,null,null,null,null,null,null]", "expected a JSON object"),
         ] {
             assert!(read(line.as_bytes()).unwrap_err().to_string().starts_with(cause), "{line}");
+        }
+    }
+
+    #[test]
+    fn json_values_and_headers_are_sent_as_they_are_written() {
+        let json = r#"{"z":12345678901234567890.10, "a":["AA=="]}"#;
+        let pairs = [("b", Some("2")), ("a", None), ("b", Some("true"))];
+        for headers in [
+            r#"{"b":"2","a":null,"b":true}"#,
+            r#"[["b",2],["a",null],["b","true"]]"#,
+            r#"[{"key":"b","value":"2"},{"name":"a","value":null},{"key":"b","value":"true"}]"#,
+        ] {
+            let record = read(format!(r#"{{"key":["AA=="],"value":{json},"headers":{headers}}}"#).as_bytes()).unwrap().record;
+            assert_eq!((record.key, record.value), (Some(br#"["AA=="]"#.into()), Some(json.into())));
+            assert_eq!(record.headers, pairs.map(|(name, value)| (name.into(), value.map(Vec::from))));
         }
     }
 
@@ -160,9 +262,9 @@ mod tests {
             for record in records {
                 let mut line = Vec::new();
                 write(&mut line, &TopicPartition::new("t", 3), &record.as_record(&mut Vec::new())).unwrap();
-                let draft = read(&line).unwrap();
-                prop_assert_eq!((draft.partition, draft.timestamp_ms), (Some(3), Some(record.timestamp_ms)));
-                prop_assert_eq!(draft.record, OwnedRecord { timestamp_ms: 0, ..record });
+                let input = read(&line).unwrap();
+                prop_assert_eq!((input.partition, input.timestamp_ms), (Some(3), Some(record.timestamp_ms)));
+                prop_assert_eq!(input.record, OwnedRecord { timestamp_ms: 0, ..record });
             }
         }
     }

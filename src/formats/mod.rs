@@ -3,5 +3,7 @@
 pub(crate) mod avro;
 mod input;
 pub mod jsonl;
+mod record;
 
-pub use input::{Drafts, Input, LineKey};
+pub use input::{Input, InputRecords};
+pub use record::InputRecord;

@@ -1,23 +1,23 @@
 //! Sends records from a file or a pipe to a topic or a cassette.
 
-use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::mpsc;
 
 use crate::batch::now_ms;
-use crate::formats::jsonl::Draft;
-use crate::formats::{Drafts, Input};
+use crate::budget::{Budget, Reservation};
+use crate::formats::{Input, InputRecord, InputRecords};
 use crate::pipeline::{Destination, Job, Outcome, Sink, Timestamps};
-use crate::{At, Result};
+use crate::{At, Error, Result};
 
 const READ_AHEAD_BYTES: u32 = 8 << 20;
-/// What a draft costs beyond its key and value.
-const DRAFT_BYTES: usize = 256;
+/// What a record costs in memory, beyond its key and value.
+const RECORD_OVERHEAD_BYTES: usize = 256;
 /// How long a record waits for others to share its batch.
 const LINGER: Duration = Duration::from_millis(10);
 
-type Arrival = (Result<(u64, Draft)>, OwnedSemaphorePermit);
+type Arrival = (Result<(u64, InputRecord)>, Reservation);
 
 /// What to add to the records of the input.
 #[derive(Clone, Debug)]
@@ -37,7 +37,7 @@ pub struct SendOptions {
 /// Sends the input to its end. At a bad record it stops, with all before that one delivered.
 pub async fn send(input: Input, destination: &Destination, options: &SendOptions, job: &Job) -> Result<Outcome> {
     let mut sink = Sink::open(destination, options.timestamps, job).await?;
-    let mut arrivals = read_in_background(input.drafts)?;
+    let (mut arrivals, reader) = read_in_background(input.records)?;
     let (mut arrived, mut buffer, mut lingering) = (Vec::new(), Vec::new(), tokio::time::interval(LINGER));
     lingering.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let sending = async {
@@ -47,10 +47,13 @@ pub async fn send(input: Input, destination: &Destination, options: &SendOptions
                 () = job.stop.cancelled() => return Ok(()),
                 error = sink.failed() => return Err(error),
                 _ = lingering.tick(), if sink.has_pending() => sink.dispatch().await?,
-                count = arrivals.recv_many(&mut arrived, 4096) => if count == 0 { return Ok(()) },
+                count = arrivals.recv_many(&mut arrived, 4096) => if count == 0 {
+                    // The queue also closes when the reader panics, which is not the end of the input.
+                    return reader.join().map_err(|_| Error::failed("the reader crashed").at(&input.name));
+                },
             }
-            for (draft, _permit) in arrived.drain(..) {
-                let (number, Draft { topic, partition, timestamp_ms, mut record }) = draft.at(&input.name)?;
+            for (read, _reservation) in arrived.drain(..) {
+                let (number, InputRecord { topic, partition, timestamp_ms, mut record }) = read.at(&input.name)?;
                 record.timestamp_ms = timestamp_ms.unwrap_or_else(now_ms);
                 record.key = record.key.or_else(|| options.key.clone());
                 record.headers.extend_from_slice(&options.headers);
@@ -66,23 +69,38 @@ pub async fn send(input: Input, destination: &Destination, options: &SendOptions
     Ok(job.outcome(!(options.is_stream && arrivals.is_empty())))
 }
 
-/// A read of a pipe cannot be called off, so it gets a thread that nobody waits for.
-fn read_in_background(drafts: Drafts) -> Result<mpsc::UnboundedReceiver<Arrival>> {
-    let (sender, arrivals) = mpsc::unbounded_channel();
-    let budget = Arc::new(Semaphore::new(READ_AHEAD_BYTES as usize));
-    std::thread::Builder::new().spawn(move || {
-        for draft in drafts {
-            let record = draft.as_ref().ok().map(|(_, draft)| &draft.record);
-            let headers = record.iter().flat_map(|record| &record.headers);
-            let parts =
-                record.iter().flat_map(|record| [&record.key, &record.value]).chain(headers.map(|(_, value)| value));
-            let bytes = DRAFT_BYTES + parts.flatten().map(Vec::len).sum::<usize>();
-            let permit = Arc::clone(&budget).acquire_many_owned(bytes.min(READ_AHEAD_BYTES as usize) as u32);
-            let (failed, Ok(permit)) = (draft.is_err(), futures::executor::block_on(permit)) else { return };
-            if sender.send((draft, permit)).is_err() || failed {
+/// A read of a pipe cannot be cancelled, so it gets a thread that a stop does not wait for.
+fn read_in_background(records: InputRecords) -> Result<(mpsc::UnboundedReceiver<Arrival>, JoinHandle<()>)> {
+    let ((sender, arrivals), budget) = (mpsc::unbounded_channel(), Budget::new(READ_AHEAD_BYTES));
+    let reader = std::thread::Builder::new().spawn(move || {
+        for read in records {
+            let bytes = read.as_ref().map_or(0, |(_, InputRecord { record, .. })| {
+                let values = record.headers.iter().map(|(_, value)| value).chain([&record.key, &record.value]);
+                values.flatten().map(Vec::len).sum()
+            });
+            let reservation = futures::executor::block_on(budget.reserve(RECORD_OVERHEAD_BYTES + bytes));
+            let failed = read.is_err();
+            if sender.send((read, reservation)).is_err() || failed {
                 return;
             }
         }
     })?;
-    Ok(arrivals)
+    Ok((arrivals, reader))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cassette::Store;
+
+    #[tokio::test]
+    async fn a_reader_that_panics_is_a_failure() {
+        let folder = tempfile::tempdir().unwrap();
+        let destination = Destination::Cassette(Store::at(folder.path()).unwrap(), Default::default());
+        let records = Box::new(std::iter::from_fn(|| panic!("on purpose")));
+        let options =
+            SendOptions { key: None, headers: Vec::new(), timestamps: Timestamps::Now, in_order: false, is_stream: true };
+        let input = Input { name: "input".into(), unit: "line", records };
+        assert_eq!(send(input, &destination, &options, &Job::default()).await.unwrap_err().cause(), "the reader crashed");
+    }
 }

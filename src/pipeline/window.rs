@@ -1,4 +1,4 @@
-//! Which part of a topic or a tape is meant.
+//! Which part of a topic or a cassette is meant.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
 
-use crate::{Error, Result};
+use crate::{Error, Parameter, Result};
 
 /// A place in each partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub enum Position {
     End,
     /// The first offset at or after a time, in milliseconds since 1970.
     Time(i64),
-    /// So long before now; on a cassette, before its end.
+    /// This long before now; on a cassette, before its end.
     Before(Duration),
     /// That offset, of the one partition.
     Offset(i64),
@@ -33,7 +33,7 @@ pub struct Window {
     pub until: Option<Position>,
     /// Only these partitions; all if empty.
     pub partitions: Vec<i32>,
-    /// At most so many records in all.
+    /// At most this many records in all.
     pub max_records: Option<u64>,
 }
 
@@ -55,21 +55,36 @@ impl FromStr for Position {
     fn from_str(text: &str) -> Result<Self> {
         let lower = text.trim().to_ascii_lowercase();
         let position = match lower.as_str() {
-            "beginning" => Some(Self::Beginning),
-            "end" | "now" => Some(Self::End),
-            _ if lower.starts_with('-') => Some(Self::Before(parse_duration(&lower[1..])?)),
-            _ => match lower.strip_prefix("offset:") {
-                Some(digits) => digits.parse().ok().filter(|offset| *offset >= 0).map(Self::Offset),
-                None => parse_time(text.trim()).map(|time| Self::Time(time.as_millisecond())),
-            },
+            "beginning" | "earliest" | "oldest" | "start" => Some(Self::Beginning),
+            "end" | "now" | "latest" | "newest" => Some(Self::End),
+            _ if let Some(duration) = lower.strip_prefix('-') => Some(Self::Before(parse_duration(duration)?)),
+            _ if let Some(digits) = lower.strip_prefix("offset:") => parse_digits(digits).map(Self::Offset),
+            _ if let Some(("s" | "e", digits)) = lower.split_once('@') => parse_digits(digits).map(Self::Time),
+            _ => parse_epoch_ms(&lower).or_else(|| parse_time(text.trim())).map(Self::Time),
         };
         position.ok_or_else(|| {
-            Error::usage("expected beginning, end, now, a time such as 2026-03-01T09:00Z, -10m or offset:123")
+            Error::usage(
+                "expected beginning, end, now, a time such as 2026-03-01T09:00Z or 1772355600000 (milliseconds), -10m or offset:123",
+            )
         })
     }
 }
 
-fn parse_time(text: &str) -> Option<Timestamp> {
+fn parse_digits(digits: &str) -> Option<i64> {
+    digits.parse().ok().filter(|number| *number >= 0)
+}
+
+/// Only 13 digits are surely milliseconds, and not seconds or an offset. After rpk's `@`, 10 digits are seconds.
+fn parse_epoch_ms(text: &str) -> Option<i64> {
+    let digits = text.strip_prefix('@').unwrap_or(text);
+    match digits.len() {
+        13 => parse_digits(digits),
+        10 if digits != text => Some(parse_digits(digits)? * 1000),
+        _ => None,
+    }
+}
+
+fn parse_time(text: &str) -> Option<i64> {
     // ISO 8601 would also read a bare number, such as an offset that lacks its prefix, as a date.
     if !text.contains('-') {
         return None;
@@ -77,7 +92,7 @@ fn parse_time(text: &str) -> Option<Timestamp> {
     let zoned = || text.parse::<ZonedDateTime>().ok();
     let local =
         || text.parse::<DateTime>().ok().filter(|_| !text.contains('['))?.to_zoned_datetime(TimeZone::system()).ok();
-    text.parse().ok().or_else(|| zoned().or_else(local).map(|zoned| zoned.timestamp()))
+    text.parse().ok().or_else(|| zoned().or_else(local).map(|zoned| zoned.timestamp())).map(Timestamp::as_millisecond)
 }
 
 /// Reads `90s`, `1h30m` or `0h1.5m0s`. The units are `d`, `h`, `m`, `s` and `ms`.
@@ -117,7 +132,7 @@ impl Window {
         let by_offset = [self.from, self.until].iter().any(|position| matches!(position, Some(Position::Offset(_))));
         if by_offset && picked.len() > 1 {
             return Err(Error::usage("an offset belongs to one partition, and there are several")
-                .hint("choose one with --partition"));
+                .hint_with("choose one", Parameter::Partition));
         }
         let backwards = match (self.from, self.until) {
             (Some(Position::Time(from)), Some(Position::Time(until))) => from > until,
@@ -125,7 +140,8 @@ impl Window {
             (Some(Position::Before(from)), Some(Position::Before(until))) => from < until,
             _ => false,
         };
-        if backwards { Err(Error::usage("--from lies after --until")) } else { Ok(()) }
+        if backwards { Err(Error::usage("the window starts after its end")
+.hint_with("start earlier", Parameter::From).hint_with("or end later", Parameter::Until)) } else { Ok(()) }
     }
 }
 
@@ -149,7 +165,13 @@ mod tests {
     fn positions_read_in_every_documented_form() {
         for (text, position) in [
             ("Beginning", Position::Beginning),
+            ("earliest", Position::Beginning),
             ("now", Position::End),
+            ("LATEST", Position::End),
+            ("1700000000001", Position::Time(1_700_000_000_001)),
+            ("s@1700000000001", Position::Time(1_700_000_000_001)),
+            ("e@5", Position::Time(5)),
+            ("@1700000000", Position::Time(1_700_000_000_000)),
             ("-10m", Position::Before(Duration::from_secs(600))),
             ("offset:123", Position::Offset(123)),
             ("2026-03-01T09:00Z", Position::Time(1_772_355_600_000)),
@@ -157,7 +179,7 @@ mod tests {
         ] {
             assert_eq!(text.parse::<Position>().unwrap(), position, "{text}");
         }
-        for text in ["yesterday", "offset:-1", "20260301", "2026-02-30", "-10", "2026-03-01T09:00[No/Where]"] {
+        for text in ["yesterday", "offset:-1", "20260301", "1700000000", "1700000000000000", "s@", "2026-02-30", "-10", "2026-03-01T09:00[No/Where]"] {
             assert!(text.parse::<Position>().is_err(), "{text}");
         }
     }

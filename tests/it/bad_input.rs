@@ -206,7 +206,7 @@ fn a_bad_json_line_is_named_by_its_number() {
         (r#"{"vaule":"typo"}"#, "vaule"),
         (r#"{"key":"no value"}"#, "value"),
         (r#"{"value":{"base64":"!"}}"#, "base64"),
-        (r#"{"value":{"id":7}}"#, ""),
+        (r#"{"value":"a","headers":["a"]}"#, "[name, value]"),
         (r#"{"value":"a","partition":-2}"#, ""),
     ] {
         let topic = kafka.topic("json", 1, &[]);

@@ -11,6 +11,7 @@ fn text_is_one_value_a_line_with_the_key_if_asked() {
     assert_eq!(cat(&[]).text(), "één\n\ntab\there\n");
     assert_eq!(cat(&["--print-key"]).text(), "a\téén\nb\t\nc\ttab\there\n");
     assert_eq!(cat(&["--print-key", "--key-separator", " : ", "--max-records", "1"]).text(), "a : één\n");
+    assert_eq!(cat(&["--key-separator", r"\t\x3d\n", "--max-records", "1"]).text(), "a\t=\néén\n");
     assert_eq!(cat(&["--format", "raw"]).text(), "ééntab\there");
 }
 

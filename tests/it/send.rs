@@ -49,6 +49,39 @@ fn keys_are_split_off_and_hashed_as_java_does() {
 }
 
 #[test]
+fn a_separator_is_typed_as_for_kcat_and_a_line_without_it_is_an_error() {
+    let cassette = Cassette::blank();
+    let send = ktape(format!(r"send --cassette {cassette} --key-separator \t"));
+    send.stdin("k\tv\nk v\nlater\tv\n").fails(1, &["line 2", r#"no key separator "\t""#]);
+    assert_same(&without_timestamps(&cassette.records("")), &without_timestamps(&[Record::new("v").keyed("k")]));
+}
+
+#[test]
+fn a_dump_by_kcat_comes_back_identical() {
+    let (kafka, folder) = (kafka(), Folder::new());
+    let mut tombstone = Record { value: None, ..Record::new("").keyed("k").with_header("a", "1").with_header("a", "2") };
+    tombstone.headers.push(("b".to_owned(), None));
+    let records = [Record::new(Vec::from_iter(0..=255)).keyed([0, 200]).in_partition(1).at(EPOCH_MS + 1), tombstone, Record::new("é")];
+    let (source, copy) = (kafka.topic_with("dumped", 2, &records), kafka.topic("copy", 2, &[]));
+    let dump = output_of(std::process::Command::new("kcat").args(["-CqeJ", "-b", &kafka.bootstrap, "-t", &source]));
+    kafka.ktape(format!("send -t {copy} {} --timestamps original", folder.write("dump.json", dump))).succeeds();
+    assert_same(&kafka.dump(&copy), &records);
+}
+
+#[test]
+fn a_json_file_may_hold_an_array_or_records_of_several_lines() {
+    let folder = Folder::new();
+    let send = |cassette: &Cassette, text: &str| ktape(format!("send --cassette {cassette} {}", folder.write("in.json", text)));
+    for text in [r#"[{"value":"a"},{"value":[1]}]"#, "{\n  \"value\": \"a\"\n}\n{\n  \"value\": [1]\n}\n"] {
+        let cassette = Cassette::blank();
+        send(&cassette, text).succeeds();
+        assert_eq!(texts(&cassette.records("")), ["a", "[1]"]);
+    }
+    send(&Cassette::blank(), "[\n\n{\"value\":1},\n{\"id\":2}]").fails(1, &["line 4", "`id`", "--format lines"]);
+    send(&Cassette::blank(), "[\n{\"value\":1},\n").fails(1, &["EOF", "line 2"]);
+}
+
+#[test]
 fn json_lines_need_only_a_value_and_keep_their_times_on_a_cassette() {
     let (kafka, folder, cassette) = (kafka(), Folder::new(), Cassette::blank());
     let lines = r#"{"partition":2,"timestamp":1704067200000,"key":"k","value":null,"headers":[["h",{"base64":"/w=="}]]}

@@ -71,7 +71,7 @@ enum EmitArg {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Until {
-    #[value(alias = "end")]
+    #[value(aliases = ["end", "latest"])]
     Now,
 }
 

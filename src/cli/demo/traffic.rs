@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use ktape::batch::{OwnedRecord, now_ms};
-use ktape::formats::jsonl::Draft;
-use ktape::formats::{Input, LineKey};
+use ktape::formats::{Input, InputRecord};
 use ktape::{At, Error, Result};
 
 /// The embedded cluster keeps 5 MiB a partition, so only so much of a file is used.
@@ -19,8 +18,8 @@ const LENGTH_MS: i64 = 6000;
 pub fn lines(file: Option<&Path>) -> Result<Vec<Vec<u8>>> {
     let Some(file) = file else { return Ok(made_up()) };
     let (name, reader) = crate::cli::send::open(Some(file))?;
-    let drafts = Input::lines(name.clone(), reader, LineKey::None).drafts.take(MAX_LINES);
-    let lines = drafts.map(|draft| Ok(draft?.1.record.value.into_iter().flatten().take(MAX_LINE_BYTES).collect()));
+    let records = Input::lines(name.clone(), reader, None).records.take(MAX_LINES);
+    let lines = records.map(|input| Ok(input?.1.record.value.into_iter().flatten().take(MAX_LINE_BYTES).collect()));
     let lines = lines.collect::<Result<Vec<_>>>().at(&name)?;
     if lines.is_empty() { Err(Error::failed("the file has no lines to send").at(name)) } else { Ok(lines) }
 }
@@ -41,10 +40,10 @@ pub fn shaped(lines: Vec<Vec<u8>>) -> Input {
         let records = (count * percent).div_ceil(100);
         (0..records).map(move |number| start_ms + (from_ms + length_ms * number / records) as i64)
     });
-    let drafts = (1..).zip(times.take(count).zip(lines.into_iter().cycle())).map(|(number, (time_ms, value))| {
+    let records = (1..).zip(times.take(count).zip(lines.into_iter().cycle())).map(|(number, (time_ms, value))| {
         let key = Some(format!("order-{number}").into());
         let record = OwnedRecord { key, value: Some(value), ..OwnedRecord::default() };
-        Ok((number, Draft { timestamp_ms: Some(time_ms), record, ..Draft::default() }))
+        Ok((number, InputRecord { timestamp_ms: Some(time_ms), record, ..InputRecord::default() }))
     });
-    Input { name: "the demo's traffic".to_owned(), unit: "record", drafts: Box::new(drafts) }
+    Input { name: "the demo's traffic".to_owned(), unit: "record", records: Box::new(records) }
 }
