@@ -13,6 +13,8 @@ pub enum Parameter {
     BootstrapServers,
     /// Creating a missing topic.
     CreateTopic,
+    /// How raw samples are encoded.
+    Encoding,
     /// The topics to leave out.
     Exclude,
     /// The format of the input or the output.

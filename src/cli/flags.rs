@@ -19,6 +19,7 @@ fn flag(parameter: &Parameter) -> String {
         Parameter::ApplicationId => "--application-id",
         Parameter::BootstrapServers => "--bootstrap-servers",
         Parameter::CreateTopic => "--create-topic",
+        Parameter::Encoding => "--encoding",
         Parameter::Exclude => "--exclude",
         Parameter::Format(name) => return format!("--format {name}"),
         Parameter::From => "--from",

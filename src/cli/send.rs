@@ -93,9 +93,7 @@ impl Args {
         }
         let (name, reader) = open(self.file.as_deref())?;
         Ok(match self.format() {
-            Format::Lines => {
-                Input::lines(name, reader, self.key_separator.clone().map(|separator| separator.0))
-            }
+            Format::Lines => Input::lines(name, reader, self.key_separator.clone().map(|separator| separator.0)),
             Format::Json => Input::json_lines(name, reader),
             Format::Avro => Input::avro(name, reader),
             Format::Chunks => Input::chunks(name, reader, self.chunk_bytes.unwrap_or(DEFAULT_CHUNK_BYTES) as usize),

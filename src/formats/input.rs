@@ -62,11 +62,15 @@ impl Input {
 
     /// A record for each `chunk_bytes` of the input, whatever it holds.
     pub fn chunks(name: String, reader: impl Read + Send + 'static, chunk_bytes: usize) -> Self {
-        let records = numbered("chunk", || Ok(BufReader::with_capacity(BUFFER_BYTES, reader)), move |reader, _| {
-            let mut value = Vec::new();
-            let length = reader.take(chunk_bytes as u64).read_to_end(&mut value)?;
-            Ok((length > 0).then(|| InputRecord::new(None, value)))
-        });
+        let records = numbered(
+            "chunk",
+            || Ok(BufReader::with_capacity(BUFFER_BYTES, reader)),
+            move |reader, _| {
+                let mut value = Vec::new();
+                let length = reader.take(chunk_bytes as u64).read_to_end(&mut value)?;
+                Ok((length > 0).then(|| InputRecord::new(None, value)))
+            },
+        );
         Self { name, unit: "chunk", records: Box::new(records) }
     }
 }
@@ -92,7 +96,8 @@ fn objects_in(lines: impl Iterator<Item = Result<Line>>) -> Vec<Result<Line>> {
         number += memchr::memchr_iter(b'\n', &text[std::mem::replace(&mut position, start)..start]).count() as u64;
         Ok((number, object.into()))
     };
-    jsonl::split_document(&text).map_or_else(|error| vec![Err(error)], |objects| objects.into_iter().map(numbered).collect())
+    jsonl::split_document(&text)
+        .map_or_else(|error| vec![Err(error)], |objects| objects.into_iter().map(numbered).collect())
 }
 
 fn take_key(line: &mut Vec<u8>, separator: &[u8]) -> Result<Vec<u8>> {
@@ -109,7 +114,9 @@ fn numbered<R, T>(
 ) -> impl Iterator<Item = Result<(u64, T)>> {
     std::iter::once_with(open).flat_map(move |mut opened| {
         (1..).map_while(move |number| match &mut opened {
-            Ok(reader) => next(reader, number).at(format_args!("{unit} {number}")).map(|item| Some((number, item?))).transpose(),
+            Ok(reader) => {
+                next(reader, number).at(format_args!("{unit} {number}")).map(|item| Some((number, item?))).transpose()
+            }
             Err(error) => (number == 1).then(|| Err(error.clone())),
         })
     })
@@ -128,7 +135,8 @@ fn decoded(mut reader: impl Read) -> Result<impl BufRead> {
     if let [letter, b'\n'] = start[..] {
         start = vec![letter, b'\r', b'\n'];
     }
-    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(Cursor::new(start).chain(reader));
+    let text =
+        DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(Cursor::new(start).chain(reader));
     Ok(BufReader::with_capacity(BUFFER_BYTES, text))
 }
 

@@ -77,7 +77,12 @@ fn read_own(line: &[u8]) -> serde_json::Result<InputRecord> {
     let [key, value] = [line.key, line.value].map(|bytes| Some(bytes?.0));
     let (offset, headers) = (line.offset.unwrap_or_default(), line.headers.unwrap_or_default().0);
     let record = OwnedRecord { offset, timestamp_ms: 0, key, value, headers };
-    Ok(InputRecord { topic: line.topic, partition: line.partition.map(i32::from), timestamp_ms: line.timestamp, record })
+    Ok(InputRecord {
+        topic: line.topic,
+        partition: line.partition.map(i32::from),
+        timestamp_ms: line.timestamp,
+        record,
+    })
 }
 
 fn read_kcat(line: &[u8]) -> serde_json::Result<InputRecord> {
@@ -160,9 +165,10 @@ impl<'de> Deserialize<'de> for BytesIn {
             return serde_json::from_str::<String>(json).map(|text| Self(text.into())).map_err(D::Error::custom);
         }
         match serde_json::from_str(json).ok().filter(|_| json.starts_with('{')) {
-            Some(Encoded { base64 }) => {
-                BASE64_STANDARD.decode(base64).map(Self).map_err(|cause| D::Error::custom(format!("bad base64: {cause}")))
-            }
+            Some(Encoded { base64 }) => BASE64_STANDARD
+                .decode(base64)
+                .map(Self)
+                .map_err(|cause| D::Error::custom(format!("bad base64: {cause}"))),
             None => Ok(Self(json.into())),
         }
     }
@@ -248,7 +254,8 @@ mod tests {
             r#"[["b",2],["a",null],["b","true"]]"#,
             r#"[{"key":"b","value":"2"},{"name":"a","value":null},{"key":"b","value":"true"}]"#,
         ] {
-            let record = read(format!(r#"{{"key":["AA=="],"value":{json},"headers":{headers}}}"#).as_bytes()).unwrap().record;
+            let record =
+                read(format!(r#"{{"key":["AA=="],"value":{json},"headers":{headers}}}"#).as_bytes()).unwrap().record;
             assert_eq!((record.key, record.value), (Some(br#"["AA=="]"#.into()), Some(json.into())));
             assert_eq!(record.headers, pairs.map(|(name, value)| (name.into(), value.map(Vec::from))));
         }

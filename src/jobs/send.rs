@@ -98,9 +98,17 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let destination = Destination::Cassette(Store::at(folder.path()).unwrap(), Default::default());
         let records = Box::new(std::iter::from_fn(|| panic!("on purpose")));
-        let options =
-            SendOptions { key: None, headers: Vec::new(), timestamps: Timestamps::Now, in_order: false, is_stream: true };
+        let options = SendOptions {
+            key: None,
+            headers: Vec::new(),
+            timestamps: Timestamps::Now,
+            in_order: false,
+            is_stream: true,
+        };
         let input = Input { name: "input".into(), unit: "line", records };
-        assert_eq!(send(input, &destination, &options, &Job::default()).await.unwrap_err().cause(), "the reader crashed");
+        assert_eq!(
+            send(input, &destination, &options, &Job::default()).await.unwrap_err().cause(),
+            "the reader crashed"
+        );
     }
 }

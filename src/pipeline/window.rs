@@ -140,8 +140,13 @@ impl Window {
             (Some(Position::Before(from)), Some(Position::Before(until))) => from < until,
             _ => false,
         };
-        if backwards { Err(Error::usage("the window starts after its end")
-.hint_with("start earlier", Parameter::From).hint_with("or end later", Parameter::Until)) } else { Ok(()) }
+        if backwards {
+            Err(Error::usage("the window starts after its end")
+                .hint_with("start earlier", Parameter::From)
+                .hint_with("or end later", Parameter::Until))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -179,7 +184,17 @@ mod tests {
         ] {
             assert_eq!(text.parse::<Position>().unwrap(), position, "{text}");
         }
-        for text in ["yesterday", "offset:-1", "20260301", "1700000000", "1700000000000000", "s@", "2026-02-30", "-10", "2026-03-01T09:00[No/Where]"] {
+        for text in [
+            "yesterday",
+            "offset:-1",
+            "20260301",
+            "1700000000",
+            "1700000000000000",
+            "s@",
+            "2026-02-30",
+            "-10",
+            "2026-03-01T09:00[No/Where]",
+        ] {
             assert!(text.parse::<Position>().is_err(), "{text}");
         }
     }

@@ -59,9 +59,14 @@ fn a_separator_is_typed_as_for_kcat_and_a_line_without_it_is_an_error() {
 #[test]
 fn a_dump_by_kcat_comes_back_identical() {
     let (kafka, folder) = (kafka(), Folder::new());
-    let mut tombstone = Record { value: None, ..Record::new("").keyed("k").with_header("a", "1").with_header("a", "2") };
+    let mut tombstone =
+        Record { value: None, ..Record::new("").keyed("k").with_header("a", "1").with_header("a", "2") };
     tombstone.headers.push(("b".to_owned(), None));
-    let records = [Record::new(Vec::from_iter(0..=255)).keyed([0, 200]).in_partition(1).at(EPOCH_MS + 1), tombstone, Record::new("é")];
+    let records = [
+        tombstone,
+        Record::new("é"),
+        Record::new(Vec::from_iter(0..=255)).keyed([0, 200]).in_partition(1).at(EPOCH_MS + 1),
+    ];
     let (source, copy) = (kafka.topic_with("dumped", 2, &records), kafka.topic("copy", 2, &[]));
     let dump = output_of(std::process::Command::new("kcat").args(["-CqeJ", "-b", &kafka.bootstrap, "-t", &source]));
     kafka.ktape(format!("send -t {copy} {} --timestamps original", folder.write("dump.json", dump))).succeeds();
@@ -71,7 +76,9 @@ fn a_dump_by_kcat_comes_back_identical() {
 #[test]
 fn a_json_file_may_hold_an_array_or_records_of_several_lines() {
     let folder = Folder::new();
-    let send = |cassette: &Cassette, text: &str| ktape(format!("send --cassette {cassette} {}", folder.write("in.json", text)));
+    let send = |cassette: &Cassette, text: &str| {
+        ktape(format!("send --cassette {cassette} {}", folder.write("in.json", text)))
+    };
     for text in [r#"[{"value":"a"},{"value":[1]}]"#, "{\n  \"value\": \"a\"\n}\n{\n  \"value\": [1]\n}\n"] {
         let cassette = Cassette::blank();
         send(&cassette, text).succeeds();

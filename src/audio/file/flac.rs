@@ -1,4 +1,4 @@
-//! Reads FLAC with `flac-codec`, which reports the damage and the changes of format that symphonia passes over.
+//! Reads FLAC with `flac-codec`, which reports the damage and the changes of format that symphonia ignores.
 
 use std::io::BufRead;
 

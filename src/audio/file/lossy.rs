@@ -1,10 +1,10 @@
-//! Reads Ogg, MP3 and AAC with symphonia.
+//! Reads Ogg, MP3, AAC and MP4 with symphonia.
 
 use std::fs::File;
-use std::io::{Cursor, Read, Seek};
+use std::io::{Cursor, Read};
 use std::ops::Range;
 
-use symphonia::core::codecs::audio::AudioDecoder;
+use symphonia::core::codecs::audio::{AudioDecoder, well_known as codecs};
 use symphonia::core::errors::Error as SymphoniaError;
 use symphonia::core::formats::probe::Hint;
 use symphonia::core::formats::{FormatReader, Track, TrackType};
@@ -12,7 +12,8 @@ use symphonia::core::io::{MediaSource, MediaSourceStream, ReadOnlySource};
 use symphonia::core::packet::Packet;
 use symphonia::core::units::Duration as Ticks;
 
-use super::{Emit, changes, cut_short, damaged, mp4, read_error};
+use super::mp4::{AudioOnly, Edit};
+use super::{Emit, changes, cut_short, damaged, read_error, unsupported};
 use crate::audio::{Encoding, Format};
 use crate::{Error, Result};
 
@@ -22,26 +23,27 @@ const TRIAL_PACKETS: usize = 3;
 /// Symphonia is not told that the input can seek: it would guess an MP3's length, and drop whatever lies past that.
 pub(super) fn read_packets(input: impl Read + Send + Sync + 'static, emit: &mut Emit<'_>) -> Result<()> {
     let mut reader = open(Box::new(ReadOnlySource::new(input)))?;
-    while read_track(reader.as_mut(), 0..u64::MAX, emit)? {}
+    while read_track(reader.as_mut(), None, emit)? {}
     Ok(())
 }
 
-pub(super) fn read_mp4(mut file: File, emit: &mut Emit<'_>) -> Result<()> {
-    let priming_frames = mp4::priming_frames(&mut file)?;
-    file.rewind()?;
-    let mut reader = open(Box::new(file))?;
-    let end = audio_track(reader.as_ref())?.num_frames.filter(|frames| *frames > 0).unwrap_or(u64::MAX);
-    read_track(reader.as_mut(), priming_frames..end, emit).map(drop)
+pub(super) fn read_mp4(file: File, extent: Range<u64>, emit: &mut Emit<'_>) -> Result<()> {
+    let (mp4, edit) = AudioOnly::open(file, extent)?;
+    let is_cut = mp4.ends_inside_fragment()?;
+    let read = read_track(open(Box::new(mp4))?.as_mut(), Some(edit), emit);
+    if is_cut { Err(cut_short()) } else { read.map(drop) }
 }
 
-/// Whether `head` is the start of an MP3 or AAC file.
-pub(super) fn decodes(head: &[u8]) -> bool {
+/// Whether `head` is the start of an MP3 or AAC file. It is an error if it is one that we cannot decode.
+pub(super) fn decodes(head: &[u8]) -> Result<bool> {
+    let Ok(mut reader) = open(Box::new(ReadOnlySource::new(Cursor::new(head.to_vec())))) else { return Ok(false) };
+    decoder_for(audio_track(reader.as_ref())?)?;
     let mut packets = 0;
-    let outcome = read_packets(Cursor::new(head.to_vec()), &mut |_, _| {
+    let outcome = read_track(reader.as_mut(), None, &mut |_, _| {
         packets += 1;
         Ok(())
     });
-    packets >= TRIAL_PACKETS || (packets > 0 && outcome.is_ok())
+    Ok(packets >= TRIAL_PACKETS || (packets > 0 && outcome.is_ok()))
 }
 
 fn open(source: Box<dyn MediaSource>) -> Result<Box<dyn FormatReader>> {
@@ -54,16 +56,26 @@ fn audio_track(reader: &dyn FormatReader) -> Result<&Track> {
 }
 
 fn decoder_for(track: &Track) -> Result<(Box<dyn AudioDecoder>, Encoding)> {
-    let unsupported =
-        || Error::failed("the file's codec is not supported").hint("ktape decodes Vorbis, MP3, AAC-LC and FLAC");
-    let parameters = track.codec_params.as_ref().and_then(|parameters| parameters.audio()).ok_or_else(unsupported)?;
+    let parameters = track.codec_params.as_ref().and_then(|parameters| parameters.audio());
+    let name = match parameters.map(|parameters| parameters.codec) {
+        Some(codecs::CODEC_ID_AAC) => "HE-AAC, or AAC with more than two channels,",
+        Some(codecs::CODEC_ID_OPUS) => "Opus",
+        Some(codecs::CODEC_ID_AC3) => "AC-3",
+        Some(codecs::CODEC_ID_EAC3) => "E-AC-3",
+        Some(codecs::CODEC_ID_DCA) => "DTS",
+        _ => "the file's codec",
+    };
+    let parameters = parameters.ok_or_else(|| unsupported(name))?;
     let decoder = symphonia::default::get_codecs().make_audio_decoder(parameters, &Default::default());
-    // A lossy codec has no depth of its own.
-    Ok((decoder.map_err(|_| unsupported())?, Encoding::signed(parameters.bits_per_sample.unwrap_or(16))))
+    let decoder = decoder.map_err(|_| unsupported(name))?;
+    // ALAC states its depth in the 6th byte of its settings. A lossy codec has none.
+    let alac_bits = parameters.extra_data.as_ref().filter(|_| parameters.codec == codecs::CODEC_ID_ALAC);
+    let bits = alac_bits.and_then(|settings| settings.get(5)).map(|bits| u32::from(*bits));
+    Ok((decoder, Encoding::signed(bits.or(parameters.bits_per_sample).unwrap_or(16))))
 }
 
-/// Decodes the frames of the audio track that lie in `keep`. Returns whether another track is chained to it.
-fn read_track(reader: &mut dyn FormatReader, keep: Range<u64>, emit: &mut Emit<'_>) -> Result<bool> {
+/// Decodes the audio track, or the part of it that `edit` picks. Returns whether another track is chained to it.
+fn read_track(reader: &mut dyn FormatReader, edit: Option<Edit>, emit: &mut Emit<'_>) -> Result<bool> {
     let track = audio_track(reader)?.clone();
     let (mut decoder, encoding) = decoder_for(&track)?;
     let (mut position, mut samples, mut pcm) = (0, Vec::<f64>::new(), Vec::new());
@@ -81,7 +93,8 @@ fn read_track(reader: &mut dyn FormatReader, keep: Range<u64>, emit: &mut Emit<'
         let (channels, frames) = (decoded.spec().channels().count(), decoded.frames() as u64);
         let format = Format::new(decoded.spec().rate(), channels as u16, encoding)?;
         decoded.copy_to_vec_interleaved(&mut samples);
-        let [start, end] = [keep.start, keep.end].map(|at| at.saturating_sub(position).min(frames) as usize * channels);
+        let keep = edit.as_ref().map_or([0, u64::MAX], |edit| edit.frames(format.sample_rate));
+        let [start, end] = keep.map(|at| at.saturating_sub(position).min(frames) as usize * channels);
         position += frames;
         pcm.clear();
         encoding.encode(samples.iter().copied().take(end).skip(start), &mut pcm);

@@ -4,6 +4,7 @@ mod flac;
 mod lossy;
 mod mp4;
 mod read;
+mod tags;
 mod wav;
 mod wav_header;
 mod write;
@@ -29,6 +30,10 @@ fn extension(path: &Path) -> String {
 
 fn cut_short() -> Error {
     Error::failed("the file is cut short")
+}
+
+fn unsupported(what: impl std::fmt::Display) -> Error {
+    Error::failed(format_args!("{what} is not supported")).hint("convert it first, as with `ffmpeg -i FILE out.flac`")
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Error {

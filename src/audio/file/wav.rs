@@ -4,7 +4,7 @@ use std::io::{self, BufRead, Read};
 
 use super::read::read_pcm;
 use super::wav_header::{TAG_EXTENSIBLE, kind_of_tag};
-use super::{Emit, cut_short, damaged, read_error};
+use super::{Emit, cut_short, damaged, read_error, unsupported};
 use crate::audio::format::WholeFrames;
 use crate::audio::{Encoding, Format};
 use crate::{Error, Result};
@@ -32,7 +32,7 @@ pub fn read_wav(input: &mut dyn BufRead, emit: &mut Emit<'_>) -> Result<()> {
     }
 }
 
-/// Whether a size is what a writer puts who cannot come back to fill it in: 2 or 4 GiB, or a little less.
+/// Whether a size is what a writer puts when it cannot seek back to fill it in: 2 or 4 GiB, or a little less.
 fn is_placeholder(size: u64) -> bool {
     matches!(size, 0x7fff_0000..=0x8000_0024 | 0xffff_0000..=0xffff_ffff)
 }
@@ -54,14 +54,14 @@ impl Wav<'_> {
         (self.wide_data_bytes, self.format) = (None, None);
         let mut form = [0; 4];
         self.input.read_exact(&mut form).map_err(read_error)?;
-        self.passed(4);
+        self.advance(4);
         if &form == b"WAVE" { Ok(()) } else { Err(Error::failed("the file is not audio, but another kind of RIFF")) }
     }
 
     fn read_chunk(&mut self, id: &[u8], size: u64) -> Result<()> {
         let fields = self.read_up_to(size.min(FIELDS_BYTES))?;
         let skipped = io::copy(&mut self.input.take(size + size % 2 - fields.len() as u64), &mut io::sink())?;
-        self.passed(skipped);
+        self.advance(skipped);
         match id {
             b"fmt " if (fields.len() as u64) < size.min(FIELDS_BYTES) => return Err(cut_short()),
             b"fmt " => self.format = Some(self.format_of(&fields)?),
@@ -85,8 +85,12 @@ impl Wav<'_> {
         let sample_bytes = sample_bytes.ok_or_else(|| damaged("its frames do not fit its channels"))? as usize;
         let kind = kind_of_tag(tag as u16, sample_bytes);
         let encoding = kind.and_then(|kind| Encoding::new(kind, sample_bytes, self.big_endian)).ok_or_else(|| {
-            Error::failed(format_args!("WAV of format {tag:#x} in blocks of {sample_bytes} bytes is not supported"))
-                .hint("convert it to PCM first")
+            unsupported(match tag {
+                0x02 | 0x11 => "WAV with ADPCM".to_owned(),
+                0x31 => "WAV with GSM".to_owned(),
+                0x50 | 0x55 => "WAV with MP2 or MP3".to_owned(),
+                _ => format!("WAV of format {tag:#x} in blocks of {sample_bytes} bytes"),
+            })
         })?;
         Format::new(sample_rate as u32, channels as u16, encoding)
     }
@@ -97,7 +101,7 @@ impl Wav<'_> {
             Some(wide) if size == u64::from(u32::MAX) => Some(wide),
             _ => Some(size).filter(|size| !is_placeholder(*size)),
         };
-        // No sound at all is believed only if the file's header says that something else follows.
+        // No sound at all is trusted only if the file's header says that something else follows.
         let size = size.filter(|size| *size > 0 || self.left_bytes.is_some_and(|left| left > 0));
         let mut frames = WholeFrames::default();
         if let Some(size) = size {
@@ -106,7 +110,7 @@ impl Wav<'_> {
             if data.limit() > 0 {
                 return Err(cut_short());
             }
-            self.passed(size);
+            self.advance(size);
             if !self.sound_goes_on(size % 2)? {
                 return self.read_up_to(size % 2).map(drop);
             }
@@ -128,11 +132,11 @@ impl Wav<'_> {
     fn read_up_to(&mut self, limit_bytes: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.input.take(limit_bytes).read_to_end(&mut bytes)?;
-        self.passed(bytes.len() as u64);
+        self.advance(bytes.len() as u64);
         Ok(bytes)
     }
 
-    fn passed(&mut self, bytes: u64) {
+    fn advance(&mut self, bytes: u64) {
         self.left_bytes = self.left_bytes.map(|left| left.saturating_sub(bytes));
     }
 

@@ -21,7 +21,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// WAV, FLAC, Ogg Vorbis, MP3, AAC, or raw PCM (*.raw, or give --encoding); - is standard input
+    /// WAV, FLAC, ALAC, Ogg Vorbis, MP3, AAC, MP4, or raw PCM (*.raw, or give --encoding); - is standard input
     file: PathBuf,
     #[command(flatten)]
     stream: StreamArgs,

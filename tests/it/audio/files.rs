@@ -29,7 +29,7 @@ fn wav(tag: u16, sample_rate: u32, channels: u16, bits: u16, sound: &[u8]) -> Ve
     .concat()
 }
 
-fn import(name: &str, content: &[u8], flags: &str) -> (Folder, Finished) {
+pub(super) fn import(name: &str, content: &[u8], flags: &str) -> (Folder, Finished) {
     let folder = Folder::new();
     let file = if name == "-" { name.to_owned() } else { folder.write(name, content) };
     let run = ktape(format!("audio import {file} --cassette cassette --json {flags}"))
@@ -46,7 +46,7 @@ fn export(folder: &Folder, name: &str) -> Vec<u8> {
 
 /// The format that a file is imported in, and its samples.
 #[track_caller]
-fn decoded(name: &str, content: &[u8], flags: &str) -> (String, Vec<u8>) {
+pub(super) fn decoded(name: &str, content: &[u8], flags: &str) -> (String, Vec<u8>) {
     let (folder, run) = import(name, content, flags);
     let format = &run.exited(0).json()["format"];
     let format = format!("{}/{}/{}", format["encoding"].as_str().unwrap(), format["sample_rate"], format["channels"]);
@@ -54,7 +54,7 @@ fn decoded(name: &str, content: &[u8], flags: &str) -> (String, Vec<u8>) {
 }
 
 /// The mean distance from the samples' sine, whose amplitude is 4096.
-fn distance_from_sine(pcm: &[u8], sample_rate: f64) -> f64 {
+pub(super) fn distance_from_sine(pcm: &[u8], sample_rate: f64) -> f64 {
     let samples = pcm.as_chunks().0.iter().map(|bytes| f64::from(i16::from_le_bytes(*bytes)));
     let distances =
         samples.enumerate().map(|(frame, got)| (got - 4096.0 * (TAU * 440.0 * frame as f64 / sample_rate).sin()).abs());
@@ -155,7 +155,6 @@ fn what_is_not_audio_is_named_and_leaves_no_cassette() {
         run.exited(1).said(&["not audio", if name == "-" { "standard input" } else { name }]);
         assert!(!fs::exists(folder.path("cassette")).unwrap());
     }
-    import("sine.opus", &sample("audio/sine.opus"), "").1.exited(1).said(&["codec is not supported"]);
 }
 
 #[test]
@@ -212,7 +211,7 @@ fn export_to_a_pipe_is_a_wav_that_can_be_imported() {
 fn info_shows_format_length_and_waveform() {
     let loud_then_quiet = [[0, 0x40].repeat(8000), [0, 0x08].repeat(8000)].concat();
     let (folder, _) = import("in.raw", &loud_then_quiet, "--sample-rate 8000 --key 42");
-    let info = ktape("info tape").in_folder(folder.root()).succeeds();
+    let info = ktape("info cassette").in_folder(folder.root()).succeeds();
     assert!(info.text().contains("2.00 s of 8000 Hz mono s16le, key \"42\" on cassette/0"), "{}", info.text());
     assert!(info.text().contains(&("█".repeat(30) + &"▁".repeat(30))), "{}", info.text());
 }
@@ -220,6 +219,6 @@ fn info_shows_format_length_and_waveform() {
 #[test]
 fn info_estimates_a_long_stream_from_a_sample() {
     let (folder, _) = import("in.raw", &vec![0; 18_000_000], "--encoding f64le --sample-rate 22500");
-    let sound = &ktape("info tape --json").in_folder(folder.root()).succeeds().json()["sound"][0];
+    let sound = &ktape("info cassette --json").in_folder(folder.root()).succeeds().json()["sound"][0];
     assert_eq!((&sound["estimated"], sound["sound_seconds"].as_f64().unwrap().round()), (&true.into(), 100.0));
 }

@@ -2,6 +2,7 @@
 
 mod devices;
 mod files;
+mod layouts;
 mod streams;
 pub mod studio;
 
