@@ -27,4 +27,10 @@ impl Budget {
         let bytes = bytes.min(self.total_bytes as usize) as u32;
         Reservation { _permit: Arc::clone(&self.free).acquire_many_owned(bytes).await.ok() }
     }
+
+    /// Takes the bytes only if they are free now.
+    pub fn try_reserve(&self, bytes: usize) -> Option<Reservation> {
+        let permit = Arc::clone(&self.free).try_acquire_many_owned(bytes.try_into().ok()?).ok()?;
+        Some(Reservation { _permit: Some(permit) })
+    }
 }

@@ -44,7 +44,7 @@ async fn of_track(track: &Arc<RecordedPartition>, columns: usize) -> Result<Vec<
     let sampled = stats.bytes > WHOLE_TRACK_BYTES;
     let stride = if sampled { (track.offsets.end - track.offsets.start) / columns.max(1) as i64 } else { 0 };
     let (mut found, mut read_records, mut offset) = (Vec::new(), 0, track.offsets.start);
-    while let Some(read) = reader.advance(0).await? {
+    while let Some((_, read)) = reader.advance(0).await? {
         let chunk = read.await?;
         note(&chunk, &mut found).at(&chunk.partition)?;
         if found.is_empty() {

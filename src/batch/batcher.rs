@@ -39,25 +39,28 @@ impl<Tag: Default> Batcher<Tag> {
         self.bytes
     }
 
-    /// Whether [`Self::take_full`] has anything to give.
+    /// Takes out the batch that [`Self::push`] would close, for a caller that sends it before it adds the record.
     #[inline]
-    pub fn has_full(&self) -> bool {
-        !self.full.is_empty()
-    }
-
-    /// Takes out the batches that can grow no more. Each slot's come in order.
-    pub fn take_full(&mut self) -> Vec<(usize, BatchBuilder, Tag)> {
-        self.bytes -= self.full.iter().map(|(_, builder, _)| builder.size() - super::HEADER_BYTES).sum::<usize>();
-        std::mem::take(&mut self.full)
+    pub fn take_if_full(
+        &mut self,
+        slot: usize,
+        record: &Record<'_>,
+        limit_bytes: usize,
+    ) -> Option<(BatchBuilder, Tag)> {
+        let open =
+            self.open.get_mut(slot).filter(|(open, _)| !open.is_empty() && !open.has_room(record, limit_bytes))?;
+        self.bytes -= open.0.size() - super::HEADER_BYTES;
+        Some(std::mem::take(open))
     }
 
     /// Takes out all batches. Each slot's come in order.
     pub fn take_all(&mut self) -> Vec<(usize, BatchBuilder, Tag)> {
         for slot in self.in_use.drain(..) {
             let (builder, tag) = std::mem::take(&mut self.open[slot]);
-            self.full.push((slot, builder, tag));
+            self.full.extend((!builder.is_empty()).then_some((slot, builder, tag)));
         }
-        self.take_full()
+        self.bytes = 0;
+        std::mem::take(&mut self.full)
     }
 }
 
@@ -79,9 +82,10 @@ mod tests {
             let count = |mut builder: BatchBuilder| records_of(&builder.finish(Codec::None).unwrap()).len();
             Vec::from_iter(batches.into_iter().map(|(slot, builder, tag)| (slot, tag, count(builder))))
         };
-        assert_eq!(shape(batcher.take_full()), [(0, 0, 3), (3, 1, 3), (3, 7, 1)]);
-        assert!(!batcher.has_full() && batcher.size() > 0);
-        assert_eq!(shape(batcher.take_all()), [(0, 6, 2), (3, 9, 1)]);
+        let large = large.as_record(&mut buffer);
+        assert_eq!(batcher.take_if_full(0, &large, 160).map(|(_, tag)| tag), Some(6));
+        assert!(batcher.take_if_full(0, &large, 160).is_none() && batcher.size() > 500);
+        assert_eq!(shape(batcher.take_all()), [(0, 0, 3), (3, 1, 3), (3, 7, 1), (3, 9, 1)]);
         assert_eq!((batcher.size(), batcher.take_all().len()), (0, 0));
     }
 }

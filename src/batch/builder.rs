@@ -1,7 +1,9 @@
 //! Makes batches out of records.
 
+use bytes::Bytes;
+
 use super::frame::{self, set};
-use super::{Batch, Codec, HEADER_BYTES, MAX_BATCH_BYTES, Record, varint};
+use super::{Batch, Codec, HEADER_BYTES, MAX_BATCH_BYTES, Record, Unpacked, varint};
 use crate::{Error, Result};
 
 /// The most that a record's lengths, deltas and attributes add to its key, value and headers.
@@ -72,8 +74,7 @@ impl BatchBuilder {
     /// Whether the batch, uncompressed, is sure to stay within `limit_bytes` with this record in it.
     #[inline]
     pub fn has_room(&self, record: &Record<'_>, limit_bytes: usize) -> bool {
-        let content = [record.key, record.value, Some(record.headers.encoded)].into_iter().flatten();
-        self.size() + content.map(<[u8]>::len).sum::<usize>() + RECORD_OVERHEAD_BYTES <= limit_bytes
+        self.size() + record.size() + RECORD_OVERHEAD_BYTES <= limit_bytes
     }
 
     /// The size of the batch so far, uncompressed.
@@ -84,6 +85,18 @@ impl BatchBuilder {
     /// Whether it has no records.
     pub fn is_empty(&self) -> bool {
         self.count == 0
+    }
+
+    /// The same records, numbered from another offset.
+    pub(crate) fn starting_at(self, base_offset: i64) -> Self {
+        Self { base_offset, ..self }
+    }
+
+    /// Takes the records out, if there are any, in no more memory than they need.
+    pub(crate) fn finish_unpacked(&mut self) -> Option<Unpacked> {
+        let Self { bytes, count, base_offset, base_timestamp, .. } = std::mem::take(self);
+        let payload = Bytes::copy_from_slice(bytes.get(HEADER_BYTES..)?);
+        Some(Unpacked { payload, count: count.unsigned_abs(), base_offset, base_timestamp, log_append_time: None })
     }
 
     /// Takes the batch out, if there are records, and leaves the builder empty.
@@ -117,7 +130,6 @@ impl BatchBuilder {
 
 #[cfg(test)]
 mod tests {
-    use bytes::Bytes;
     use proptest::prelude::*;
 
     use super::*;

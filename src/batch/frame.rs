@@ -123,7 +123,13 @@ impl Batch {
                 codec.decompress(&self.bytes[HEADER_BYTES..]).at(format_args!("offset {}", self.base_offset()))?.into()
             }
         };
-        Ok(Unpacked::new(self, payload))
+        Ok(Unpacked {
+            payload,
+            count: self.record_count(),
+            base_offset: self.base_offset(),
+            base_timestamp: self.base_timestamp(),
+            log_append_time: self.has_log_append_time().then(|| self.max_timestamp()),
+        })
     }
 
     /// Header and payload.

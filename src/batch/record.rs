@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Batch, Codec, varint};
+use super::varint;
 use crate::{Error, Result};
 
 /// One record, borrowed from a batch or from an [`OwnedRecord`].
@@ -18,6 +18,14 @@ pub struct Record<'a> {
     pub value: Option<&'a [u8]>,
     /// Its headers.
     pub headers: Headers<'a>,
+}
+
+impl Record<'_> {
+    /// The size of its key, value and headers.
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.key.map_or(0, <[u8]>::len) + self.value.map_or(0, <[u8]>::len) + self.headers.encoded.len()
+    }
 }
 
 /// A record's headers, still encoded: in order, with repeats, and with names that need not be UTF-8.
@@ -105,26 +113,14 @@ impl From<Record<'_>> for OwnedRecord {
 /// A batch's records, decompressed.
 #[derive(Clone, Debug, Default)]
 pub struct Unpacked {
-    payload: Bytes,
-    count: u32,
-    codec: Codec,
-    base_offset: i64,
-    base_timestamp: i64,
-    log_append_time: Option<i64>,
+    pub(super) payload: Bytes,
+    pub(super) count: u32,
+    pub(super) base_offset: i64,
+    pub(super) base_timestamp: i64,
+    pub(super) log_append_time: Option<i64>,
 }
 
 impl Unpacked {
-    pub(super) fn new(batch: &Batch, payload: Bytes) -> Self {
-        Self {
-            payload,
-            count: batch.record_count(),
-            codec: batch.codec(),
-            base_offset: batch.base_offset(),
-            base_timestamp: batch.base_timestamp(),
-            log_append_time: batch.has_log_append_time().then(|| batch.max_timestamp()),
-        }
-    }
-
     /// The records, in order. A malformed one is an error, and the last item.
     pub fn records(&self) -> Records<'_> {
         Records { batch: self, rest: &self.payload, left: self.count }
@@ -133,11 +129,6 @@ impl Unpacked {
     /// The size of the records that it holds.
     pub fn size(&self) -> usize {
         self.payload.len()
-    }
-
-    /// How the batch was compressed.
-    pub fn codec(&self) -> Codec {
-        self.codec
     }
 
     /// Forgets the first record, for a reader that cannot keep a borrow between records.

@@ -25,17 +25,12 @@ impl PartitionReader {
         self.position = offset;
     }
 
-    /// Whether the position lies past the last segment.
-    pub fn is_spent(&self) -> bool {
-        self.track.segments.last().is_none_or(|segment| segment.offsets.end <= self.position)
-    }
-
-    /// Moves past the next block, and those behind it that fit in `max_bytes`. Gives the work of reading them, so that
-    /// several reads can be under way at once.
+    /// Moves past the next block, and those behind it that fit in `max_bytes`. Gives their size, and the work of reading them,
+    /// so that several reads can be under way at once.
     pub async fn advance(
         &mut self,
         max_bytes: usize,
-    ) -> Result<Option<impl Future<Output = Result<Chunk>> + Send + use<>>> {
+    ) -> Result<Option<(usize, impl Future<Output = Result<Chunk>> + Send + use<>)>> {
         let number = self.track.segments.partition_point(|segment| segment.offsets.end <= self.position);
         let Some(segment) = self.track.segments.get(number) else { return Ok(None) };
         let blocks = match self.loaded.take().filter(|(loaded, _)| *loaded == number) {
@@ -52,9 +47,10 @@ impl PartitionReader {
         let offsets = self.position.max(segment.offsets.start)..until;
         let (track, chosen) = (Arc::clone(&self.track), ahead[..count].to_vec());
         (self.position, self.loaded) = (until, Some((number, blocks)));
-        Ok(Some(async move {
+        let bytes: u64 = chosen.iter().map(|block| block.stats.bytes.max(block.length)).sum();
+        Ok(Some((bytes as usize, async move {
             let batches = track.segments[number].read(&track.place, &chosen, &offsets).await?;
             Ok(Chunk::new(track.partition().clone(), batches, until))
-        }))
+        })))
     }
 }

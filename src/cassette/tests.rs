@@ -47,7 +47,7 @@ async fn open(folder: &Path) -> Result<Cassette> {
 
 async fn read_track(track: Arc<RecordedPartition>) -> Result<Vec<OwnedRecord>> {
     let (count, mut reader, mut records) = (track.stats().records, PartitionReader::new(track), Vec::new());
-    while let Some(read) = reader.advance(300).await? {
+    while let Some((_, read)) = reader.advance(300).await? {
         records.extend(records_of(&read.await?.batches));
     }
     assert_eq!(records.len() as u64, count, "the seals' count is wrong");

@@ -1,7 +1,6 @@
 //! Writes a cassette in another format.
 
 use std::io::Write;
-use std::sync::Arc;
 
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
@@ -10,15 +9,14 @@ use crate::batch::{Chunk, Loss, LossCause, TopicPartition};
 use crate::cassette::{Cassette, Store, kcr};
 use crate::formats::avro;
 use crate::pipeline::{Job, Outcome, Source};
-use crate::{At, Error, Result};
+use crate::{At, Error, Parameter, Result};
 
-const ENCODINGS_AT_ONCE: usize = 8;
 /// Past this many ranges of records left out, a partition's last range takes in all its further ones.
 const NAMED_OMISSIONS: usize = 100_000;
 
-/// A chunk in the new format.
-struct Encoded {
-    partition: TopicPartition,
+/// A chunk as lines of kcr's format.
+struct KcrLines {
+    chunk: Chunk,
     bytes: Vec<u8>,
     records: u64,
     /// The offsets of the records that the format cannot hold, and why.
@@ -39,13 +37,12 @@ pub async fn to_avro(
     let encoder = avro::Encoder::new()?;
     let header = encoder.header()?;
     let mut parts = encoded(cassette, max_records, job, move |chunk| {
-        let (bytes, records) = (encoder.blocks(&chunk).at(&chunk.partition)?, chunk.record_count());
-        Ok(Encoded { partition: chunk.partition, bytes, records, omitted: Vec::new() })
+        Ok((encoder.blocks(&chunk).at(&chunk.partition)?, chunk.record_count(), chunk.partition))
     });
     out.write_all(&header)?;
-    while let Some(part) = parts.try_next().await? {
-        out.write_all(&part.bytes)?;
-        job.counters.add(&part.partition, part.records, part.bytes.len());
+    while let Some((bytes, records, partition)) = parts.try_next().await? {
+        out.write_all(&bytes)?;
+        job.counters.add(&partition, records, bytes.len());
     }
     out.flush()?;
     Ok(job.outcome(true))
@@ -55,7 +52,7 @@ pub async fn to_avro(
 pub async fn to_kcr(cassette: &Cassette, max_records: Option<u64>, store: &Store, job: &Job) -> Result<Outcome> {
     let [topic] = cassette.topics.as_slice() else {
         let problem = format!("a kcr cassette holds one topic, and this one has {}", cassette.topics.len());
-        return Err(Error::usage(problem).hint("pick one with --include"));
+        return Err(Error::usage(problem).hint_with("pick one", Parameter::Include));
     };
     if !store.is_vacant().await? {
         return Err(Error::failed(format_args!("{store} is not empty")).hint("choose a new or empty folder"));
@@ -64,14 +61,21 @@ pub async fn to_kcr(cassette: &Cassette, max_records: Option<u64>, store: &Store
     kcr::save_manifest(store, name, partitions).await?;
 
     let pace_header = cassette.origin.header_timestamp.clone();
-    let mut parts = encoded(cassette, max_records, job, move |chunk| as_kcr_lines(chunk, pace_header.as_deref()));
-    let (mut next, mut omissions) = (parts.try_next().await?, Omissions::default());
+    // Only the records that are written count towards the limit, so it cannot be left to the source.
+    let mut parts = encoded(cassette, None, job, move |chunk| as_kcr_lines(chunk, pace_header.as_deref(), u64::MAX));
+    let (mut omissions, mut records_left) = (Omissions::default(), max_records.unwrap_or(u64::MAX));
+    job.counters.expect_records(Some(cassette.stats().records.min(records_left)));
+    let mut next = parts.try_next().await?;
     for index in 0..partitions {
         let key = kcr::partition_key(name, index);
         let mut upload = None;
-        while let Some(part) = next.take_if(|part| part.partition.index == index) {
+        while let Some(mut part) = next.take_if(|part| records_left > 0 && part.chunk.partition.index == index) {
+            if part.records >= records_left {
+                part = as_kcr_lines(part.chunk, cassette.origin.header_timestamp.as_deref(), records_left)?;
+            }
+            records_left -= part.records;
             omissions.add(&part);
-            job.counters.add(&part.partition, part.records, part.bytes.len());
+            job.counters.add(&part.chunk.partition, part.records, part.bytes.len());
             if part.records > 0 {
                 upload.get_or_insert_with(|| store.create(key.clone())).append(vec![part.bytes.into()]).await?;
             }
@@ -91,26 +95,24 @@ pub async fn to_kcr(cassette: &Cassette, max_records: Option<u64>, store: &Store
     Ok(job.outcome(true))
 }
 
-/// The cassette's chunks, track after track, encoded on every core until the job is stopped.
-fn encoded(
+/// The cassette's chunks, partition after partition, encoded on every core until the job is stopped.
+fn encoded<T: Send + 'static>(
     cassette: &Cassette,
     max_records: Option<u64>,
     job: &Job,
-    encode: impl Fn(Chunk) -> Result<Encoded> + Send + Sync + 'static,
-) -> BoxStream<'static, Result<Encoded>> {
+    encode: impl Fn(Chunk) -> Result<T> + Send + Sync + 'static,
+) -> BoxStream<'static, Result<T>> {
     job.counters.expect_records(Some(cassette.stats().records.min(max_records.unwrap_or(u64::MAX))));
-    let encode = Arc::new(encode);
-    let encodings = Source::in_order(cassette, max_records, job).into_stream().map_ok(move |chunk| {
-        let encode = Arc::clone(&encode);
-        async { tokio::spawn(async move { encode(chunk) }).await? }
-    });
-    encodings.try_buffered(ENCODINGS_AT_ONCE).take_until(job.stop.clone().cancelled_owned()).boxed()
+    Source::in_order(cassette, max_records, job).through(encode).take_until(job.stop.clone().cancelled_owned()).boxed()
 }
 
-fn as_kcr_lines(chunk: Chunk, pace_header: Option<&str>) -> Result<Encoded> {
+fn as_kcr_lines(chunk: Chunk, pace_header: Option<&str>, max_records: u64) -> Result<KcrLines> {
     let (mut bytes, mut records, mut omitted) = (Vec::new(), 0, Vec::new());
     for batch in &chunk.batches {
         for record in batch.unpack().at(&chunk.partition)?.records() {
+            if records == max_records {
+                break;
+            }
             let mut record = record.at(&chunk.partition)?;
             if let Some(time_ms) = pace_header.and_then(|name| record.headers.time_ms(name.as_bytes())) {
                 record.timestamp_ms = time_ms;
@@ -121,21 +123,21 @@ fn as_kcr_lines(chunk: Chunk, pace_header: Option<&str>) -> Result<Encoded> {
             }
         }
     }
-    Ok(Encoded { partition: chunk.partition, bytes, records, omitted })
+    Ok(KcrLines { chunk, bytes, records, omitted })
 }
 
 impl Omissions {
-    fn add(&mut self, part: &Encoded) {
+    fn add(&mut self, part: &KcrLines) {
         for &(offset, reason) in &part.omitted {
             let is_full = self.0.len() >= NAMED_OMISSIONS;
-            match self.0.last_mut().filter(|(partition, _)| *partition == part.partition) {
+            match self.0.last_mut().filter(|(partition, _)| *partition == part.chunk.partition) {
                 Some((_, last)) if last.until == offset && last.detail.as_deref() == Some(reason) => last.until += 1,
                 Some((_, last)) if is_full => {
                     (last.until, last.detail) = (offset + 1, Some("some of them, too many to name".to_owned()));
                 }
                 _ => {
                     let loss = Loss::new(offset..offset + 1, LossCause::Unrepresentable);
-                    self.0.push((part.partition.clone(), Loss { detail: Some(reason.to_owned()), ..loss }));
+                    self.0.push((part.chunk.partition.clone(), Loss { detail: Some(reason.to_owned()), ..loss }));
                 }
             }
         }

@@ -31,7 +31,7 @@ pub async fn verify(cassette: &Cassette, copy: Option<(&Cluster, &TopicMap)>, jo
 }
 
 async fn read_records(cassette: &Cassette, job: &Job) -> Result<()> {
-    let mut source = Source::abreast(cassette, None, job);
+    let mut source = Source::interleaved(cassette, None, job);
     while let Some(chunk) = source.next().await? {
         job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
     }

@@ -1,177 +1,218 @@
-//! Takes records straight to a cassette, with no broker in between.
+//! The sink's way to a cassette, with no broker in between.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::{Counters, Creation};
-use crate::batch::{BatchBuilder, Chunk, Codec, Record, TopicPartition};
-use crate::cassette::{Opening, Origin, RecordedTopic, Store, TopicDescription, Writer};
+use tokio::time::Instant;
+
+use super::target::settings_for;
+use super::{Counters, Creation, Timestamps};
+use crate::batch::{Batch, Batcher, Chunk, Codec, Record, TopicPartition, now_ms};
+use crate::cassette::{Opening, Origin, Store, TopicDescription, Writer};
 use crate::topic::check_partition_count;
-use crate::{Result, TopicConfig, check_topic_name};
+use crate::{Error, ErrorKind, Result, TopicConfig, check_topic_name};
 
 const BATCH_BYTES: usize = 64 << 10;
 const OPEN_BYTES: usize = 8 << 20;
 /// Keeps a record's way to the disk under a second.
-const WRITE_EVERY: Duration = Duration::from_millis(400);
-const SEAL_EVERY: Duration = Duration::from_secs(60);
+const FLUSH_EVERY: Duration = Duration::from_millis(400);
+const COMMIT_EVERY: Duration = Duration::from_secs(60);
 
-struct OpenTrack {
-    builder: BatchBuilder,
-    next_offset: i64,
-}
-
-impl OpenTrack {
-    fn at(next_offset: i64) -> Self {
-        Self { builder: BatchBuilder::default(), next_offset }
-    }
-}
-
-struct OpenTopic {
-    name: Arc<str>,
-    settings: TopicConfig,
-    tracks: Vec<OpenTrack>,
-}
-
-pub(crate) struct CassetteSink {
+pub(super) struct CassetteSink {
     writer: Writer,
-    topics: BTreeMap<String, OpenTopic>,
+    /// Each topic, and the slots of its partitions.
+    topics: Vec<(TopicDescription, Vec<usize>)>,
+    topic_places: BTreeMap<String, usize>,
     /// The topic of records that name none.
     default_topic: String,
-    /// The least partition count of a new topic.
-    partitions: i32,
-    config: BTreeMap<String, String>,
-    open_bytes: usize,
-    written_at: Instant,
-    sealed_at: Instant,
-    unwritten: bool,
+    /// By slot, each partition and its next offset.
+    ends: Vec<(TopicPartition, i64)>,
+    /// The writer knows the partitions before this slot.
+    declared: usize,
+    batcher: Batcher,
+    creation: Creation,
+    timestamps: Timestamps,
+    flushed_at: Instant,
+    /// When the oldest record came that is not yet committed.
+    uncommitted_since: Option<Instant>,
     counters: Arc<Counters>,
 }
 
 impl CassetteSink {
     /// Starts a cassette, or adds to the end of one that was made this way.
-    pub async fn open(store: &Store, creation: Creation, counters: Arc<Counters>) -> Result<Self> {
+    pub async fn open(
+        store: &Store,
+        creation: Creation,
+        timestamps: Timestamps,
+        counters: Arc<Counters>,
+    ) -> Result<Self> {
         let (mut writer, existing) = Writer::open(store, &Origin::default()).await?;
-        let mut topics = BTreeMap::new();
-        for RecordedTopic { description, partitions: tracks, .. } in
-            existing.into_iter().flat_map(|cassette| cassette.topics)
-        {
-            for track in &tracks {
-                writer.resume(track).await?;
+        let (mut topics, mut ends) = (Vec::new(), Vec::new());
+        for topic in existing.into_iter().flat_map(|cassette| cassette.topics) {
+            topics.push((topic.description, Vec::from_iter(ends.len()..ends.len() + topic.partitions.len())));
+            for recorded in &topic.partitions {
+                writer.resume(recorded).await?;
+                ends.push((recorded.partition().clone(), recorded.offsets.end));
             }
-            let tracks = tracks.iter().map(|track| OpenTrack::at(track.offsets.end)).collect();
-            let (name, settings) = (description.name.as_str().into(), description.settings);
-            topics.insert(description.name, OpenTopic { name, settings, tracks });
         }
         writer.announce().await?;
-        let sole_topic = topics.keys().next().filter(|_| topics.len() == 1).cloned();
-        let default_topic = sole_topic.unwrap_or_else(|| topic_named_after(store));
-        let (now, partitions) = (Instant::now(), creation.partitions.unwrap_or(1));
+        let default_topic = match topics.as_slice() {
+            [(only, _)] => only.name.clone(),
+            _ => Some(store.name()).filter(|name| check_topic_name(name).is_ok()).unwrap_or_else(|| "records".into()),
+        };
         Ok(Self {
             writer,
+            topic_places: topics.iter().map(|(topic, _)| topic.name.clone()).zip(0..).collect(),
             topics,
             default_topic,
-            partitions,
-            config: creation.config,
-            open_bytes: 0,
-            written_at: now,
-            sealed_at: now,
-            unwritten: false,
+            declared: ends.len(),
+            ends,
+            batcher: Batcher::default(),
+            creation,
+            timestamps,
+            flushed_at: Instant::now(),
+            uncommitted_since: None,
             counters,
         })
     }
 
-    /// How many partitions the topic has, or will start with.
-    pub fn partition_count(&self, topic: Option<&str>) -> i32 {
-        self.topics.get(topic.unwrap_or(&self.default_topic)).map_or(self.partitions, |topic| topic.tracks.len() as i32)
+    /// A topic's place. A new one is added.
+    pub fn target(&mut self, topic: Option<&str>) -> Result<usize> {
+        let name = topic.unwrap_or(&self.default_topic);
+        if let Some(place) = self.topic_places.get(name) {
+            return Ok(*place);
+        }
+        // The name came with the records, so the request itself was right.
+        check_topic_name(name).map_err(|error| error.with_kind(ErrorKind::Failed))?;
+        let (place, values) = (self.topics.len(), settings_for(&self.creation.config, name));
+        let settings = TopicConfig { overridden: values.keys().cloned().collect(), values };
+        self.topic_places.insert(name.to_owned(), place);
+        self.topics.push((TopicDescription { name: name.to_owned(), settings, ..Default::default() }, Vec::new()));
+        self.slot(place, self.creation.partitions.unwrap_or(1) - 1).map(|_| place)
     }
 
-    /// Adds a record at its partition's next offset. The topic grows to have the partition.
-    pub async fn push(&mut self, topic: Option<&str>, index: i32, record: Record<'_>) -> Result<()> {
-        let has_track = |open: &OpenTopic| (index as usize) < open.tracks.len();
-        if !self.topics.get(topic.unwrap_or(&self.default_topic)).is_some_and(has_track) {
-            self.grow(topic.unwrap_or(&self.default_topic).to_owned(), index.saturating_add(1)).await?;
-        }
-        let Some(open) = self.topics.get_mut(topic.unwrap_or(&self.default_topic)) else { return Ok(()) };
-        let track = &mut open.tracks[index as usize];
-        if !track.builder.has_room(&record, BATCH_BYTES) {
-            close_batch(&open.name, index, track, &mut self.writer, &self.counters).await?;
-        }
-        let size = track.builder.size();
-        track.builder.push_at_offset(&Record { offset: track.next_offset, ..record })?;
-        track.next_offset += 1;
-        self.open_bytes += track.builder.size() - size;
-        self.unwritten = true;
-        if self.open_bytes >= OPEN_BYTES { self.write().await } else { Ok(()) }
+    pub fn partition_count(&self, target: usize) -> i32 {
+        self.topics[target].1.len() as i32
     }
 
-    pub fn has_unwritten(&self) -> bool {
-        self.unwritten
+    /// A partition's slot. The topic grows to have it.
+    fn slot(&mut self, target: usize, index: i32) -> Result<usize> {
+        let index = usize::try_from(index).map_err(|_| Error::failed(format_args!("there is no partition {index}")))?;
+        let (topic, slots) = &mut self.topics[target];
+        if index >= slots.len() {
+            check_partition_count(self.ends.len() + index + 1 - slots.len())?;
+            let name: Arc<str> = topic.name.as_str().into();
+            for index in slots.len()..=index {
+                slots.push(self.ends.len());
+                self.ends.push((TopicPartition::new(Arc::clone(&name), index as i32), 0));
+            }
+            topic.partitions = slots.len() as i32;
+        }
+        Ok(slots[index])
     }
 
-    /// Writes and seals, if it is time to. Calling it often makes no small blocks.
-    pub async fn dispatch(&mut self) -> Result<()> {
-        if self.written_at.elapsed() >= WRITE_EVERY {
-            self.write().await?;
+    pub async fn push(&mut self, target: usize, index: i32, mut record: Record<'_>) -> Result<()> {
+        if self.timestamps == Timestamps::Now {
+            record.timestamp_ms = now_ms();
         }
-        if self.sealed_at.elapsed() >= SEAL_EVERY {
-            self.sealed_at = Instant::now();
-            self.writer.seal().await?;
+        let slot = self.slot(target, index)?;
+        self.batcher.push(slot, &record, BATCH_BYTES, ());
+        self.uncommitted_since.get_or_insert_with(Instant::now);
+        if self.batcher.size() >= OPEN_BYTES { self.append_open_batches().await } else { Ok(()) }
+    }
+
+    pub async fn write(&mut self, target: usize, index: i32, batches: Vec<Batch>) -> Result<()> {
+        if self.timestamps == Timestamps::Now {
+            for batch in batches {
+                for record in batch.unpack()?.records() {
+                    self.push(target, index, record?).await?;
+                }
+            }
+            return Ok(());
+        }
+        let slot = self.slot(target, index)?;
+        self.uncommitted_since.get_or_insert_with(Instant::now);
+        self.append_open_batches().await?;
+        for batch in batches {
+            self.append(slot, batch.at_offset(self.ends[slot].1)).await?;
         }
         Ok(())
+    }
+
+    pub fn has_uncommitted(&self) -> bool {
+        self.uncommitted_since.is_some()
+    }
+
+    /// Flushes and commits, if it is time to. Calling it often makes no small blocks.
+    pub async fn dispatch(&mut self) -> Result<()> {
+        let must_commit = self.uncommitted_since.take_if(|since| since.elapsed() >= COMMIT_EVERY).is_some();
+        if must_commit || self.flushed_at.elapsed() >= FLUSH_EVERY {
+            self.flush().await?;
+        }
+        if must_commit { self.writer.seal().await.map(drop) } else { Ok(()) }
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        self.append_open_batches().await?;
+        self.flushed_at = Instant::now();
+        self.writer.flush().await
     }
 
     pub async fn close(mut self) -> Result<()> {
         if self.topics.is_empty() {
-            self.grow(self.default_topic.clone(), 1).await?;
+            self.target(None)?;
         }
-        self.write().await?;
+        self.flush().await?;
         self.writer.close().await
     }
 
-    pub async fn write(&mut self) -> Result<()> {
-        for topic in self.topics.values_mut() {
-            for (index, track) in (0..).zip(&mut topic.tracks) {
-                close_batch(&topic.name, index, track, &mut self.writer, &self.counters).await?;
+    async fn append_open_batches(&mut self) -> Result<()> {
+        self.declare_new_partitions().await?;
+        for (slot, builder, ()) in self.batcher.take_all() {
+            if let Some(batch) = builder.starting_at(self.ends[slot].1).finish(Codec::None)? {
+                self.append(slot, batch).await?;
             }
         }
-        (self.open_bytes, self.unwritten, self.written_at) = (0, false, Instant::now());
-        self.writer.flush().await
-    }
-
-    async fn grow(&mut self, name: String, least_partitions: i32) -> Result<()> {
-        check_topic_name(&name).map_err(crate::Error::failed)?;
-        let partitions = least_partitions.max(self.partitions);
-        check_partition_count(partitions as usize)?;
-        let topic = self.topics.entry(name.clone()).or_insert_with(|| OpenTopic {
-            name: name.as_str().into(),
-            settings: TopicConfig { values: self.config.clone(), overridden: self.config.keys().cloned().collect() },
-            tracks: Vec::new(),
-        });
-        let added =
-            (topic.tracks.len() as i32..partitions).map(|index| TopicPartition::new(Arc::clone(&topic.name), index));
-        let openings: Vec<_> = added.map(|partition| Opening { partition, offset: 0 }).collect();
-        let description =
-            TopicDescription { name, partitions, settings: topic.settings.clone(), ..TopicDescription::default() };
-        self.writer.begin(&[description], &openings).await?;
-        topic.tracks.resize_with(partitions as usize, || OpenTrack::at(0));
         Ok(())
     }
+
+    /// Many at once, because each declaration is a durable write.
+    async fn declare_new_partitions(&mut self) -> Result<()> {
+        let new = self.ends[self.declared..].iter().map(|(partition, _)| partition.clone());
+        let openings: Vec<_> = new.map(|partition| Opening { partition, offset: 0 }).collect();
+        if !openings.is_empty() {
+            let grown = self.topics.iter().filter(|(_, slots)| slots.last() >= Some(&self.declared));
+            self.writer.begin(&Vec::from_iter(grown.map(|(topic, _)| topic.clone())), &openings).await?;
+            self.declared = self.ends.len();
+        }
+        Ok(())
+    }
+
+    async fn append(&mut self, slot: usize, batch: Batch) -> Result<()> {
+        let (partition, end) = &mut self.ends[slot];
+        *end = batch.offsets().end;
+        self.counters.add(partition, batch.record_count().into(), batch.size());
+        self.writer.append(Chunk::new(partition.clone(), vec![batch], *end)).await
+    }
 }
 
-async fn close_batch(
-    topic: &Arc<str>,
-    index: i32,
-    track: &mut OpenTrack,
-    writer: &mut Writer,
-    counters: &Counters,
-) -> Result<()> {
-    let Some(batch) = track.builder.finish(Codec::None)? else { return Ok(()) };
-    let chunk = Chunk::new(TopicPartition::new(Arc::clone(topic), index), vec![batch], track.next_offset);
-    counters.add(&chunk.partition, chunk.record_count(), chunk.size());
-    writer.append(chunk).await
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pipeline::{Selection, Window};
 
-fn topic_named_after(store: &Store) -> String {
-    Some(store.name()).filter(|name| check_topic_name(name).is_ok()).unwrap_or_else(|| "records".to_owned())
+    #[tokio::test(start_paused = true)]
+    async fn a_record_that_nothing_follows_reaches_a_bucket_within_the_interval() {
+        let store = Store::in_bucket(Arc::new(object_store::memory::InMemory::new()));
+        let mut sink = CassetteSink::open(&store, Creation::default(), Timestamps::Now, Arc::default()).await.unwrap();
+        let (target, start) = (sink.target(None).unwrap(), Instant::now());
+        sink.push(target, 0, Record::default()).await.unwrap();
+        while sink.has_uncommitted() {
+            assert!(start.elapsed() <= COMMIT_EVERY);
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            sink.dispatch().await.unwrap();
+        }
+        assert_eq!(Selection::whole(store).open(&Window::default()).await.unwrap().stats().records, 1);
+    }
 }

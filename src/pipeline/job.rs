@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::Counters;
-use crate::batch::{Loss, TopicPartition};
+use crate::batch::{Chunk, Loss, TopicPartition};
 use crate::{Error, ErrorKind, Result};
 
 /// The handle by which work is watched and stopped. Clones share both.
@@ -75,6 +75,12 @@ impl Job {
     /// Reports that a part of the work failed. The rest goes on.
     pub(crate) fn report_failure(&self, error: Error) {
         self.problems().failures.push(error);
+    }
+
+    /// Reports what a chunk says is missing.
+    pub(super) fn report_problems(&self, chunk: &Chunk) {
+        chunk.loss.iter().for_each(|loss| self.report_loss(&chunk.partition, loss.clone()));
+        chunk.failure.iter().for_each(|failure| self.report_failure(failure.clone()));
     }
 
     /// The losses so far, in order of discovery, without the first `skip`.

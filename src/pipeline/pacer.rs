@@ -1,11 +1,13 @@
-//! The one pacer: when each position on a tape is due. It takes the time as an argument, and does no I/O.
+//! The one pacer: when each position in a playback is due. It takes the time as an argument, and does no I/O.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 /// Further away than any wait that matters, and near enough for every clock.
 const FAR_AWAY: Duration = Duration::from_hours(366 * 24);
 
-/// How fast a tape goes.
+/// How fast records are played.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pace {
     /// In its own rhythm, so many times as fast.
@@ -31,7 +33,7 @@ impl Pace {
     }
 }
 
-/// A press of one of the deck's buttons.
+/// A command to a running playback.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Control {
     /// Pauses, or resumes.
@@ -40,18 +42,17 @@ pub enum Control {
     ScaleSpeed(f64),
     /// Pauses, and lets one record through.
     Step,
-    /// Moves this far along the tape, as timed at normal speed. The records passed are not sent.
+    /// Moves this far ahead, as timed at normal speed. The records in between are not sent.
     Skip(Duration),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum PacerAction {
     /// Send it. Unless it is unpaced or stepped, this is when it was due.
     Send(Option<Instant>),
     WaitUntil(Instant),
     Paused,
-    /// It was skipped over.
-    Drop,
+    Skip,
 }
 
 /// Every due time comes from one anchor, so that error never adds up. Controls move the anchor.
@@ -81,20 +82,20 @@ impl Pacer {
     }
 
     /// What to do now with the record at a position.
-    pub fn poll(&mut self, now: Instant, position: f64) -> Verdict {
+    pub fn poll(&mut self, now: Instant, position: f64) -> PacerAction {
         if position < self.skipped_until {
-            return Verdict::Drop;
+            return PacerAction::Skip;
         }
         if self.paused {
-            let Some(steps) = self.steps.checked_sub(1) else { return Verdict::Paused };
+            let Some(steps) = self.steps.checked_sub(1) else { return PacerAction::Paused };
             (self.steps, self.anchor_position) = (steps, position);
-            return Verdict::Send(None);
+            return PacerAction::Send(None);
         }
-        let Some(speed) = self.speed else { return Verdict::Send(None) };
+        let Some(speed) = self.speed else { return PacerAction::Send(None) };
         let seconds = (position - self.anchor_position) / speed;
         let offset = Duration::try_from_secs_f64(seconds.abs()).map_or(FAR_AWAY, |offset| offset.min(FAR_AWAY * 100));
         let due = if seconds < 0.0 { self.anchor.checked_sub(offset).unwrap_or(now) } else { self.anchor + offset };
-        if due <= now { Verdict::Send(Some(due)) } else { Verdict::WaitUntil(due) }
+        if due <= now { PacerAction::Send(Some(due)) } else { PacerAction::WaitUntil(due) }
     }
 
     pub fn control(&mut self, now: Instant, control: Control) {
@@ -133,8 +134,8 @@ mod tests {
         let at = clock();
         for (rate, due_ms) in [(0.5, 16_000), (1.0, 8000), (4.0, 2000)] {
             let mut pacer = Pacer::new(Pace::Rate(rate), at(0));
-            assert_eq!(pacer.poll(at(due_ms - 1), 8.0), Verdict::WaitUntil(at(due_ms)));
-            assert_eq!(pacer.poll(at(due_ms), 8.0), Verdict::Send(Some(at(due_ms))));
+            assert_eq!(pacer.poll(at(due_ms - 1), 8.0), PacerAction::WaitUntil(at(due_ms)));
+            assert_eq!(pacer.poll(at(due_ms), 8.0), PacerAction::Send(Some(at(due_ms))));
         }
     }
 
@@ -143,20 +144,20 @@ mod tests {
         let at = clock();
         let mut pacer = Pacer::new(Pace::Rate(1.0), at(0));
         for second in 0..10_000 {
-            assert_eq!(pacer.poll(at(1000 * second + 7), second as f64), Verdict::Send(Some(at(1000 * second))));
+            assert_eq!(pacer.poll(at(1000 * second + 7), second as f64), PacerAction::Send(Some(at(1000 * second))));
         }
     }
 
     #[test]
-    fn pauses_and_changes_of_speed_carry_on_from_where_the_tape_is() {
+    fn pauses_and_changes_of_speed_carry_on_from_the_present_position() {
         let at = clock();
         let mut pacer = Pacer::new(Pace::Rate(1.0), at(0));
         pacer.control(at(2000), Control::TogglePause);
-        assert_eq!(pacer.poll(at(50_000), 10.0), Verdict::Paused);
+        assert_eq!(pacer.poll(at(50_000), 10.0), PacerAction::Paused);
         pacer.control(at(60_000), Control::TogglePause);
-        assert_eq!(pacer.poll(at(60_000), 10.0), Verdict::WaitUntil(at(68_000)));
+        assert_eq!(pacer.poll(at(60_000), 10.0), PacerAction::WaitUntil(at(68_000)));
         pacer.control(at(64_000), Control::ScaleSpeed(2.0));
-        assert_eq!(pacer.poll(at(64_000), 10.0), Verdict::WaitUntil(at(66_000)));
+        assert_eq!(pacer.poll(at(64_000), 10.0), PacerAction::WaitUntil(at(66_000)));
     }
 
     #[test]
@@ -165,18 +166,18 @@ mod tests {
         for (pace, passed, next) in [(Pace::Rate(2.0), 11.9, 14.0), (Pace::PerSecond(5.0), 54.0, 60.0)] {
             let mut pacer = Pacer::new(pace, at(0));
             pacer.control(at(1000), Control::Skip(Duration::from_secs(10)));
-            assert_eq!(pacer.poll(at(1000), passed), Verdict::Drop);
-            assert_eq!(pacer.poll(at(1000), next), Verdict::WaitUntil(at(2000)));
+            assert_eq!(pacer.poll(at(1000), passed), PacerAction::Skip);
+            assert_eq!(pacer.poll(at(1000), next), PacerAction::WaitUntil(at(2000)));
         }
     }
 
     #[test]
-    fn a_step_lets_one_record_through_and_moves_the_tape_to_it() {
+    fn a_step_lets_one_record_through_and_moves_the_position_to_it() {
         let at = clock();
         let mut pacer = Pacer::new(Pace::Rate(1.0), at(0));
         pacer.control(at(0), Control::Step);
-        assert_eq!([pacer.poll(at(1), 30.0), pacer.poll(at(1), 31.0)], [Verdict::Send(None), Verdict::Paused]);
+        assert_eq!([pacer.poll(at(1), 30.0), pacer.poll(at(1), 31.0)], [PacerAction::Send(None), PacerAction::Paused]);
         pacer.control(at(5000), Control::TogglePause);
-        assert_eq!(pacer.poll(at(5000), 31.0), Verdict::WaitUntil(at(6000)));
+        assert_eq!(pacer.poll(at(5000), 31.0), PacerAction::WaitUntil(at(6000)));
     }
 }

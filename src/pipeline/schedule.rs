@@ -1,10 +1,10 @@
-//! Where each record lies on the tape, as time from its start. No I/O.
+//! Where each record lies in a playback, as time from its start. No I/O.
 
 use std::time::Duration;
 
 use super::Pace;
 
-/// What spaces the loops of a tape that has no gaps to go by.
+/// What spaces the loops of a cassette that has no gaps to go by.
 const DEFAULT_LOOP_GAP_SECONDS: f64 = 1.0;
 
 /// Gives records their positions, in seconds at normal speed, over one run after another.
@@ -84,7 +84,7 @@ mod tests {
     }
 
     #[test]
-    fn a_tape_with_no_gaps_loops_once_a_second() {
+    fn a_cassette_with_no_gaps_loops_once_a_second() {
         assert_eq!(two_runs(Pace::Rate(1.0), None, &[Some(7), Some(7)]), [0.0, 0.0, 1.0]);
     }
 

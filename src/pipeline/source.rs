@@ -6,16 +6,21 @@ use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
 
 use super::assignments::{Assignments, Closing, assignments, next_fetched};
-use super::{Job, Selection, Window};
+use super::stage::{in_parallel, spawn};
+use super::{Job, Selection, Timeline, Window};
 use crate::batch::{Chunk, first_records};
 use crate::cassette::{Cassette, PartitionReader, RecordedPartition};
 use crate::kafka::{Cluster, Fetcher};
 use crate::{At, Error, Result};
 
-/// What a cassette's reads ask for, and how many may be under way.
+/// What one read of a cassette asks for, and what all that are under way or waiting may hold.
 const READ_BYTES: usize = 512 << 10;
+const READING_BYTES: u32 = 28 << 20;
 const READS_AT_ONCE: usize = 16;
-const TRACKS_ABREAST: usize = 48;
+const INTERLEAVED_PARTITIONS: usize = 48;
+/// The chunks that are in a stage, or have left it and are waiting.
+const STAGE_BYTES: u32 = 20 << 20;
+const STAGE_CHUNKS: usize = 8;
 
 /// Where records are to be read.
 #[derive(Clone, Debug)]
@@ -26,14 +31,14 @@ pub enum Location {
     Cassette(Selection),
 }
 
-enum Feed {
+enum SourceKind {
     Topics(Box<Fetcher>),
     Cassette(BoxStream<'static, Result<Chunk>>),
 }
 
 /// Each partition's chunks come in order. Between partitions there is none.
-pub(crate) struct Source {
-    feed: Feed,
+pub struct Source {
+    kind: SourceKind,
     records_left: Option<u64>,
     closing: Option<Closing>,
     job: Job,
@@ -53,51 +58,64 @@ impl Source {
                 )
             }
             Location::Cassette(_) if follow => Err(Error::usage("only a topic can be followed, not a cassette")),
-            Location::Cassette(tape) => Ok(Self::in_order(&tape.open(window).await?, window.max_records, job)),
+            Location::Cassette(selection) => {
+                Ok(Self::in_order(&selection.open(window).await?, window.max_records, job))
+            }
         }
     }
 
-    pub fn of_topics(cluster: &Cluster, assignments: Assignments, max_records: Option<u64>, job: &Job) -> Result<Self> {
+    pub(crate) fn of_topics(
+        cluster: &Cluster,
+        assignments: Assignments,
+        max_records: Option<u64>,
+        job: &Job,
+    ) -> Result<Self> {
         let Assignments { each, closing } = assignments;
         let mut fetcher = Box::new(Fetcher::new(cluster));
         each.into_iter().try_for_each(|assignment| fetcher.assign(assignment))?;
-        Ok(Self { feed: Feed::Topics(fetcher), records_left: max_records, closing, job: job.clone() })
+        Ok(Self { kind: SourceKind::Topics(fetcher), records_left: max_records, closing, job: job.clone() })
     }
 
-    /// Takes one track after another.
-    pub fn in_order(cassette: &Cassette, max_records: Option<u64>, job: &Job) -> Self {
+    /// Takes one partition after another.
+    pub(crate) fn in_order(cassette: &Cassette, max_records: Option<u64>, job: &Job) -> Self {
         Self::of_cassette(cassette, 1, max_records, job)
     }
 
-    /// Takes many tracks in turns, which is what keeps a producer's requests full.
-    pub fn abreast(cassette: &Cassette, max_records: Option<u64>, job: &Job) -> Self {
-        Self::of_cassette(cassette, TRACKS_ABREAST, max_records, job)
+    /// Takes many partitions in turns, which is what keeps a producer's requests full.
+    pub(crate) fn interleaved(cassette: &Cassette, max_records: Option<u64>, job: &Job) -> Self {
+        Self::of_cassette(cassette, INTERLEAVED_PARTITIONS, max_records, job)
     }
 
-    fn of_cassette(cassette: &Cassette, abreast: usize, max_records: Option<u64>, job: &Job) -> Self {
-        let tracks: Vec<_> = cassette.partitions().filter(|track| track.stats().records > 0).cloned().collect();
-        let ahead = READS_AT_ONCE.div_ceil(abreast.min(tracks.len()).max(1));
-        let chunks = stream::iter(tracks).flat_map_unordered(abreast, move |track| read_ahead(track, ahead));
-        cassette.losses().into_iter().for_each(|(partition, loss)| job.report_loss(&partition, loss));
-        Self { feed: Feed::Cassette(chunks.boxed()), records_left: max_records, closing: None, job: job.clone() }
+    /// Takes single records, in the order of their times. The time in a record's `pace_header` stands for its timestamp.
+    pub(crate) async fn in_time_order(cassette: &Cassette, pace_header: Option<&str>, job: &Job) -> Result<Timeline> {
+        report_recorded_losses(cassette, job);
+        Timeline::open(cassette, pace_header, job).await
+    }
+
+    fn of_cassette(cassette: &Cassette, at_once: usize, max_records: Option<u64>, job: &Job) -> Self {
+        report_recorded_losses(cassette, job);
+        let partitions: Vec<_> = cassette.partitions().filter(|own| own.stats().records > 0).cloned().collect();
+        let reads_at_once = at_once.min(partitions.len()).max(READS_AT_ONCE);
+        let reads = stream::iter(partitions).flat_map_unordered(at_once, |partition| reads_of(partition).boxed());
+        let chunks = in_parallel(reads, reads_at_once, READING_BYTES);
+        Self { kind: SourceKind::Cassette(chunks), records_left: max_records, closing: None, job: job.clone() }
     }
 
     /// The next chunk, or nothing at the end. Its loss or failure has been reported to the job. Cancel-safe.
     pub async fn next(&mut self) -> Result<Option<Chunk>> {
         let Some(chunk) = self.next_unreported().await? else { return Ok(None) };
-        chunk.loss.iter().for_each(|loss| self.job.report_loss(&chunk.partition, loss.clone()));
-        chunk.failure.iter().for_each(|failure| self.job.report_failure(failure.clone()));
+        self.job.report_problems(&chunk);
         Ok(Some(chunk))
     }
 
     /// As [`Self::next`], for a caller that decides itself what is a loss or a failure.
-    pub async fn next_unreported(&mut self) -> Result<Option<Chunk>> {
+    pub(crate) async fn next_unreported(&mut self) -> Result<Option<Chunk>> {
         if self.records_left == Some(0) {
             return Ok(None);
         }
-        let next = match &mut self.feed {
-            Feed::Cassette(chunks) => chunks.try_next().await?,
-            Feed::Topics(fetcher) => next_fetched(fetcher, &mut self.closing).await?,
+        let next = match &mut self.kind {
+            SourceKind::Cassette(chunks) => chunks.try_next().await?,
+            SourceKind::Topics(fetcher) => next_fetched(fetcher, &mut self.closing).await?,
         };
         let Some(mut chunk) = next else { return Ok(None) };
         if let Some(left) = &mut self.records_left {
@@ -113,26 +131,46 @@ impl Source {
 
     /// Whether waiting for the next chunk means waiting for new records, and not for a slow or throttled read.
     pub fn is_caught_up(&self) -> bool {
-        matches!(&self.feed, Feed::Topics(fetcher) if fetcher.is_caught_up())
+        matches!(&self.kind, SourceKind::Topics(fetcher) if fetcher.is_caught_up())
     }
 
     /// The remaining chunks.
-    pub fn into_stream(self) -> impl Stream<Item = Result<Chunk>> + Send {
+    pub(crate) fn into_stream(self) -> impl Stream<Item = Result<Chunk>> + Send {
         stream::try_unfold(self, |mut source| async { Ok(source.next().await?.map(|chunk| (chunk, source))) })
     }
 
+    /// What a stage makes of each remaining chunk. It runs on every core, and its results keep the chunks' order.
+    pub fn through<T: Send + 'static>(
+        self,
+        stage: impl Fn(Chunk) -> Result<T> + Send + Sync + 'static,
+    ) -> BoxStream<'static, Result<T>> {
+        let stage = Arc::new(stage);
+        let steps = self.into_stream().map_ok(move |chunk| {
+            let stage = Arc::clone(&stage);
+            (chunk.size(), async move { stage(chunk) })
+        });
+        in_parallel(steps, STAGE_CHUNKS, STAGE_BYTES)
+    }
+
     /// The fetcher behind a source of topics, whose partitions may be changed as it runs.
-    pub fn fetcher(&mut self) -> Option<&mut Fetcher> {
-        match &mut self.feed {
-            Feed::Topics(fetcher) => Some(fetcher),
-            Feed::Cassette(_) => None,
+    pub(crate) fn fetcher(&mut self) -> Option<&mut Fetcher> {
+        match &mut self.kind {
+            SourceKind::Topics(fetcher) => Some(fetcher),
+            SourceKind::Cassette(_) => None,
         }
     }
 }
 
-fn read_ahead(track: Arc<RecordedPartition>, ahead: usize) -> BoxStream<'static, Result<Chunk>> {
-    let reads = stream::try_unfold(PartitionReader::new(track), |mut reader| async move {
-        Ok(reader.advance(READ_BYTES).await?.map(|read| (read, reader)))
-    });
-    reads.map_ok(|read| async { tokio::spawn(read).await? }).try_buffered(ahead).boxed()
+fn report_recorded_losses(cassette: &Cassette, job: &Job) {
+    cassette.losses().into_iter().for_each(|(partition, loss)| job.report_loss(&partition, loss));
+}
+
+/// A partition's reads, each with its size, not yet started.
+fn reads_of(
+    partition: Arc<RecordedPartition>,
+) -> impl Stream<Item = Result<(usize, impl Future<Output = Result<Chunk>> + Send + 'static)>> + Send {
+    // As a task, because a look at the index must not hold one of the store's connections while nobody polls it.
+    stream::try_unfold(PartitionReader::new(partition), |mut reader| async {
+        spawn(async { Ok(reader.advance(READ_BYTES).await?.map(|read| (read, reader))) }).await?
+    })
 }

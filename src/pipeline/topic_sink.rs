@@ -1,54 +1,42 @@
-//! Takes records or whole batches to topics, and counts them as they are acknowledged.
+//! The sink's way to topics. It counts records as they are acknowledged.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::Instant;
 
-use futures::{Stream, StreamExt, TryStreamExt};
+use tokio::time::Instant;
 
-use super::{Counters, Source, Target, Timestamps};
-use crate::batch::{Batch, BatchBuilder, Chunk, Codec, Record, Requirements, TopicPartition, fit, room_for};
+use super::{Counters, Target, Timestamps};
+use crate::batch::{Batch, BatchBuilder, Batcher, Codec, Record, Requirements, is_time, now_ms, room_for};
+use crate::cassette::Stats;
 use crate::kafka::{Ack, Cluster, OnAck, Outgoing, Producer, ProducerOptions};
-use crate::{At, Error, Result};
+use crate::{Error, Result};
 
 const BATCH_BYTES: usize = 256 << 10;
 /// What the open batches of all partitions may hold.
 const OPEN_BYTES: usize = 8 << 20;
 /// Less than this gains too little from its old codec, and would only be unpacked again to be merged.
 const WORTH_COMPRESSING_BYTES: usize = 4 << 10;
-const FITTINGS_AT_ONCE: usize = 8;
 
-/// Which of a sink's targets, and which partition of it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Route {
-    pub target: usize,
-    /// Taken modulo the target's partition count.
-    pub partition: i32,
-}
-
-/// A chunk that has been made acceptable to its target, up to the first record that cannot be.
-pub(crate) struct Fitted {
-    route: Route,
-    batches: Vec<Batch>,
-    refusal: Option<Error>,
-}
-
-#[derive(Default)]
-struct OpenBatch {
-    builder: BatchBuilder,
+/// What a batch keeps from its first record.
+#[derive(Clone, Copy, Default)]
+struct BatchTag {
+    target: usize,
+    partition: i32,
     codec: Codec,
-    /// When its first record was due.
     due: Option<Instant>,
 }
 
-pub(crate) struct TopicSink {
+pub(super) struct TopicSink {
     producer: Producer,
     targets: Vec<Target>,
     requirements: Arc<[Requirements]>,
-    /// By target and partition.
-    open: Vec<Vec<OpenBatch>>,
-    /// The routes that have been pushed to since the last dispatch.
-    touched: Vec<Route>,
-    open_bytes: usize,
+    /// The batcher's slot for each target's partition 0.
+    first_slots: Vec<usize>,
+    batcher: Batcher<BatchTag>,
+    /// For a single target whose records' times are not known beforehand.
+    pub checks_times: bool,
+    /// The times that the target is known to keep.
+    checked_ms: Option<RangeInclusive<i64>>,
 }
 
 impl TopicSink {
@@ -64,104 +52,85 @@ impl TopicSink {
         let on_ack: OnAck = Box::new(move |ack| {
             counters.add(ack.partition, ack.records.into(), ack.bytes);
             if let Some(due) = ack.due {
-                counters.add_lateness(due.elapsed(), ack.records.into());
+                counters.add_lateness(Instant::from(due).elapsed(), ack.records.into());
             }
             check(&ack)
         });
-        let options = ProducerOptions {
-            identity: None,
-            stamp_on_send: timestamps == Timestamps::Now,
-            shares_connections: false,
-            on_ack: Some(on_ack),
-        };
+        let stamp_on_send = timestamps == Timestamps::Now;
+        let options = ProducerOptions { stamp_on_send, on_ack: Some(on_ack), ..ProducerOptions::default() };
+        let counts = targets.iter().map(|target| target.partitions.max(1) as usize);
         Ok(Self {
             producer: Producer::start(cluster, options).await?,
             requirements: targets.iter().map(|target| target.requirements(cluster.settings(), timestamps)).collect(),
-            open: targets
-                .iter()
-                .map(|target| (0..target.partitions.max(1)).map(|_| OpenBatch::default()).collect())
-                .collect(),
+            first_slots: counts.scan(0, |next, count| Some(std::mem::replace(next, *next + count))).collect(),
             targets,
-            touched: Vec::new(),
-            open_bytes: 0,
+            batcher: Batcher::default(),
+            checks_times: false,
+            checked_ms: None,
         })
     }
 
-    pub fn targets(&self) -> &[Target] {
-        &self.targets
+    pub fn target(&self, target: usize) -> &Target {
+        &self.targets[target]
     }
 
-    /// Adds a record to its partition's open batch. `codec` is what it had before, and is kept where that pays.
+    /// Those of each target.
+    pub fn requirements(&self) -> Arc<[Requirements]> {
+        Arc::clone(&self.requirements)
+    }
+
     pub async fn push(
         &mut self,
-        route: Route,
+        target: usize,
+        partition: i32,
         mut record: Record<'_>,
         codec: Codec,
         due: Option<Instant>,
     ) -> Result<()> {
-        let requirements = self.requirements[route.target];
+        let requirements = self.requirements[target];
         requirements.check(&record)?;
+        self.check_time(target, record.timestamp_ms)?;
         if requirements.one_timestamp {
             record.timestamp_ms = 0;
         }
-        let room = room_for(requirements.max_batch_bytes).min(BATCH_BYTES);
-        if !self.open_batch(route).builder.has_room(&record, room) {
-            self.close_batches(&[route]).await?;
-            if !self.open_batch(route).builder.has_room(&record, room) {
-                let alone = self.addressed(route, requirements.batch_alone(&record, codec)?, due);
-                return self.producer.send(vec![alone]).await;
-            }
+        let partition = partition.rem_euclid(self.targets[target].partitions.max(1));
+        let (tag, room) = (BatchTag { target, partition, codec, due }, room_for(requirements.max_batch_bytes));
+        if !BatchBuilder::default().has_room(&record, room) {
+            let alone = self.addressed(tag, requirements.batch_alone(&record, codec)?);
+            self.dispatch().await?;
+            return self.producer.send(vec![alone]).await;
         }
-        let open = self.open_batch(route);
-        let (is_first, size) = (open.builder.is_empty(), open.builder.size());
-        open.builder.push(&record);
-        let grown = open.builder.size() - size;
-        if is_first {
-            (open.codec, open.due) = (codec, due);
-            self.touched.push(route);
+        let (slot, room) = (self.first_slots[target] + partition as usize, room.min(BATCH_BYTES));
+        // In this order, a push that is cut off leaves no hole before a later record.
+        if let Some((full, tag)) = self.batcher.take_if_full(slot, &record, room) {
+            self.send(vec![(slot, full, tag)]).await?;
         }
-        self.open_bytes += grown;
-        if self.open_bytes >= OPEN_BYTES { self.dispatch().await } else { Ok(()) }
+        self.batcher.push(slot, &record, room, tag);
+        if self.batcher.size() >= OPEN_BYTES { self.dispatch().await } else { Ok(()) }
     }
 
-    /// Whether any record waits in an open batch.
+    /// Sends batches that meet the target's requirements.
+    pub async fn write(&mut self, target: usize, partition: i32, batches: Vec<Batch>) -> Result<()> {
+        for time_ms in batches.iter().flat_map(|batch| [batch.first_timestamp(), Some(batch.max_timestamp())]).flatten()
+        {
+            self.check_time(target, time_ms)?;
+        }
+        self.dispatch().await?;
+        let tag = BatchTag { target, partition, ..BatchTag::default() };
+        self.producer.send(batches.into_iter().map(|batch| self.addressed(tag, batch)).collect()).await
+    }
+
     pub fn has_open_batches(&self) -> bool {
-        !self.touched.is_empty()
+        self.batcher.size() > 0
     }
 
     /// Sends the open batches on their way.
     pub async fn dispatch(&mut self) -> Result<()> {
-        let touched = std::mem::take(&mut self.touched);
-        self.open_bytes = 0;
-        self.close_batches(&touched).await
+        let all = self.batcher.take_all();
+        self.send(all).await
     }
 
-    /// A source's chunks, made acceptable on every core and in order, for [`Self::pass`].
-    pub fn fitted<F: Fn(&TopicPartition) -> Route + Send>(
-        &self,
-        source: Source,
-        route: F,
-    ) -> impl Stream<Item = Result<Fitted>> + Send + use<F> {
-        let requirements = Arc::clone(&self.requirements);
-        let fittings = source.into_stream().map_ok(move |Chunk { partition, batches: given, .. }| {
-            let route = route(&partition);
-            let requirements = requirements[route.target];
-            tokio::spawn(async move {
-                let mut batches = Vec::with_capacity(given.len());
-                let outcome = given.into_iter().try_for_each(|batch| fit(batch, &requirements, &mut batches));
-                Fitted { route, batches, refusal: outcome.at(partition).err() }
-            })
-        });
-        fittings.map(|fitting: Result<_>| async { Ok(fitting?.await?) }).buffered(FITTINGS_AT_ONCE)
-    }
-
-    /// Sends whole batches. They would overtake records that are still in an open batch.
-    pub async fn pass(&mut self, Fitted { route, batches, refusal }: Fitted) -> Result<()> {
-        self.producer.send(batches.into_iter().map(|batch| self.addressed(route, batch, None)).collect()).await?;
-        refusal.map_or(Ok(()), Err)
-    }
-
-    /// Waits until all that was pushed or passed is acknowledged.
+    /// Waits until all records are acknowledged.
     pub async fn flush(&mut self) -> Result<()> {
         self.dispatch().await?;
         self.producer.flush().await
@@ -172,26 +141,33 @@ impl TopicSink {
         self.producer.failed().await
     }
 
-    fn open_batch(&mut self, route: Route) -> &mut OpenBatch {
-        let partitions = &mut self.open[route.target];
-        let index = route.partition.unsigned_abs() as usize % partitions.len();
-        &mut partitions[index]
-    }
-
-    /// Closes the open batches of these routes, and hands them over together.
-    async fn close_batches(&mut self, routes: &[Route]) -> Result<()> {
-        let mut closed = Vec::with_capacity(routes.len());
-        for &route in routes {
-            let OpenBatch { mut builder, codec, due } = std::mem::take(self.open_batch(route));
-            let own_codec = if builder.size() < WORTH_COMPRESSING_BYTES { Codec::None } else { codec };
-            let batch = builder.finish(self.requirements[route.target].codec.unwrap_or(own_codec))?;
-            closed.extend(batch.map(|batch| self.addressed(route, batch, due)));
+    async fn send(&self, batches: Vec<(usize, BatchBuilder, BatchTag)>) -> Result<()> {
+        let mut outgoing = Vec::with_capacity(batches.len());
+        for (_, mut builder, tag) in batches {
+            let own_codec = if builder.size() < WORTH_COMPRESSING_BYTES { Codec::None } else { tag.codec };
+            let batch = builder.finish(self.requirements[tag.target].codec.unwrap_or(own_codec))?;
+            outgoing.extend(batch.map(|batch| self.addressed(tag, batch)));
         }
-        if closed.is_empty() { Ok(()) } else { self.producer.send(closed).await }
+        if outgoing.is_empty() { Ok(()) } else { self.producer.send(outgoing).await }
     }
 
-    fn addressed(&self, route: Route, batch: Batch, due: Option<Instant>) -> Outgoing {
-        let partition = self.targets[route.target].partition(route.partition);
-        Outgoing { partition, batch, max_batch_bytes: self.requirements[route.target].max_batch_bytes, due }
+    fn addressed(&self, BatchTag { target, partition, due, .. }: BatchTag, batch: Batch) -> Outgoing {
+        let (partition, max_batch_bytes) =
+            (self.targets[target].partition(partition), self.requirements[target].max_batch_bytes);
+        Outgoing { partition, batch, max_batch_bytes, due: due.map(Into::into) }
+    }
+
+    /// Checks each time that widens the range of those so far.
+    fn check_time(&mut self, target: usize, time_ms: i64) -> Result<()> {
+        if !self.checks_times || time_ms < 0 || self.checked_ms.as_ref().is_some_and(|range| range.contains(&time_ms)) {
+            return Ok(());
+        }
+        let (time, now_ms) = (Some(time_ms).filter(|time_ms| is_time(*time_ms)), now_ms());
+        let record =
+            Stats { records: 1, earliest_ms: time, latest_ms: time, has_zero_time: time_ms == 0, ..Stats::default() };
+        self.targets[target].check_timestamps(&record, now_ms)?;
+        let (low, high) = self.checked_ms.take().map_or((time_ms, now_ms), RangeInclusive::into_inner);
+        self.checked_ms = Some(low.min(time_ms)..=high.max(time_ms).max(now_ms));
+        Ok(())
     }
 }

@@ -144,7 +144,7 @@ fn a_skip_passes_over_records_and_says_how_many() {
     let deck = Deck::with_times(&[0, 4000, 9000, 15_000]);
     let mut session = deck.start(deck.play("--playback-rate 0.001"));
     session.press("f", "skipped 10 s");
-    session.press("s", "records skipped over: 2");
+    session.press("s", "records skipped: 2");
     session.ends_put_back(0);
     assert_eq!(texts(&kafka().dump(&deck.topic)), ["0", "3"]);
 }

@@ -18,6 +18,7 @@ mod export;
 mod faults;
 mod info;
 mod kcr;
+mod library;
 mod lossless;
 mod metrics;
 mod play;

@@ -30,7 +30,7 @@ fn records_wait_for_their_time_at_any_rate() {
 }
 
 #[test]
-fn hours_of_tape_pass_in_a_moment_when_asked() {
+fn hours_of_records_pass_in_a_moment_when_asked() {
     const HOUR: i64 = 3_600_000;
     let cassette = kafka().cassette_of(2, &timed(&[0, HOUR, 2 * HOUR]));
     assert_not_early(&cassette, "--playback-rate 7200", &[0, 500, 1000]);
@@ -63,6 +63,17 @@ fn playing_twice_gives_every_record_twice() {
 }
 
 #[test]
+fn max_records_takes_the_earliest_and_counts_over_all_runs() {
+    let (kafka, records) = (kafka(), numbered(10, 2));
+    let cassette = kafka.cassette_of(2, &records);
+    assert_same(&kafka.played(&cassette, 2, &format!("{EXACTLY} --max-records 4")), &records[..4]);
+    for runs in [0, 3] {
+        let played = kafka.played(&cassette, 2, &format!("{EXACTLY} --max-records 14 --number-of-runs {runs}"));
+        assert_same(&played, &[&records[..], &records[..4]].concat());
+    }
+}
+
+#[test]
 fn endless_play_ends_cleanly_at_a_signal_and_counts_what_it_sent() {
     let (kafka, records) = (kafka(), numbered(10, 1));
     let (cassette, target) = (kafka.cassette_of(1, &records), kafka.topic("endless", 1, &[]));
@@ -75,7 +86,7 @@ fn endless_play_ends_cleanly_at_a_signal_and_counts_what_it_sent() {
 }
 
 #[test]
-fn a_duration_loops_a_short_tape_and_cuts_a_long_one() {
+fn a_duration_loops_a_short_cassette_and_cuts_a_long_one() {
     let (kafka, start) = (kafka(), now_ms());
     assert!(kafka.played(&kafka.cassette_of(2, &timed(&[0, 1])), 2, "--duration 2s").len() > 2);
     assert!(now_ms() - start >= 2000);
@@ -83,7 +94,7 @@ fn a_duration_loops_a_short_tape_and_cuts_a_long_one() {
 }
 
 #[test]
-fn looping_an_empty_tape_ends() {
+fn looping_an_empty_cassette_ends() {
     let kafka = kafka();
     assert_eq!(kafka.played(&kafka.record(&kafka.awkward("empty")), 3, "--number-of-runs 0"), []);
 }
@@ -157,7 +168,7 @@ fn topic_maps_rename_one_by_one_or_all_at_once() {
 }
 
 #[test]
-fn a_created_topic_has_the_tapes_partitions_unless_told_otherwise() {
+fn a_created_topic_has_the_cassettes_partitions_unless_told_otherwise() {
     let kafka = kafka();
     let (cassette, same, other) = (kafka.record(&kafka.awkward("sparse")), unique("same"), unique("other"));
     kafka.ktape(format!("play {cassette} -t {same} --create-topic")).succeeds();

@@ -45,3 +45,10 @@ fn a_closed_stdout_does_not_hide_a_loss() {
 fn a_failed_run_still_names_its_losses() {
     ktape(format!("cat {} --value-format long", cut_off())).fails(1, &["lost: weather/", "a long has 8"]);
 }
+
+#[test]
+fn too_many_partitions_for_a_cassette_are_refused_by_line() {
+    let lines = ["a", "b"].map(|topic| json!({"topic": topic, "partition": 5000, "value": "x"}).to_string());
+    let sending = ktape(format!("send --cassette {} --format json", Cassette::blank()));
+    sending.stdin(lines.join("\n")).fails(1, &["line 2", "10000"]);
+}

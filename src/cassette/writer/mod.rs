@@ -99,7 +99,7 @@ impl Writer {
         self.open_lane(track.partition(), track.sealed.until);
         let (mut reader, mut leader_epoch) = (PartitionReader::new(Arc::clone(track)), track.sealed.leader_epoch);
         reader.seek(track.sealed.until);
-        while let Some(read) = reader.advance(0).await? {
+        while let Some((_, read)) = reader.advance(0).await? {
             let chunk = read.await?;
             leader_epoch = chunk.batches.last().and_then(Batch::leader_epoch);
             self.append(Chunk { leader_epoch, ..chunk }).await?;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use ktape::batch::{OwnedRecord, Record, TopicPartition};
 use ktape::cassette::{Cassette, Store};
 use ktape::jobs::cat::{CatOptions, cat};
-use ktape::jobs::play::{Aim, PlayOptions, Playback};
+use ktape::jobs::play::{PlayOptions, PlayTarget, Playback};
 use ktape::jobs::record::{RecordOptions, Recording};
 use ktape::jobs::send::{SendOptions, send};
 use ktape::kafka::{Cluster, EmbeddedCluster};
@@ -81,7 +81,7 @@ impl Stage<'_> {
         self.tell("2. Recorded them to a cassette.")?;
         self.draw(&original, show::SPARKLINE_COLUMNS)?;
 
-        let options = PlayOptions { pace: Pace::Rate(RATE), ..PlayOptions::new(Aim::Topic(COPY.to_owned())) };
+        let options = PlayOptions { pace: Pace::Rate(RATE), ..PlayOptions::new(PlayTarget::Topic(COPY.to_owned())) };
         let (job, (_, no_controls)) = (Job::default(), tokio::sync::mpsc::unbounded_channel());
         Playback::prepare(&self.cluster, original.clone(), options).await?.run(&job, no_controls).await?;
         let copy = self.record(COPY).await?;

@@ -5,7 +5,7 @@ pub mod terminal;
 
 use std::time::Duration;
 
-use ktape::jobs::play::{Aim, Partitioning, PlayOptions, Playback, Repeat};
+use ktape::jobs::play::{Partitioning, PlayOptions, PlayTarget, Playback, Repeat};
 use ktape::pipeline::{Pace, Renaming, TopicMap, parse_duration};
 use ktape::{Error, Result};
 use serde_json::json;
@@ -52,7 +52,7 @@ pub struct Args {
     /// Loop for this much wall time, such as 90s or 1h30m
     #[arg(long, conflicts_with = "number_of_runs", value_parser = parse_duration)]
     duration: Option<Duration>,
-    /// Shorten every longer silence on the tape to this
+    /// Shorten every longer silence to this
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     max_gap: Option<Duration>,
     /// Give up, with exit status 4, once a record is later than this
@@ -67,7 +67,7 @@ pub struct Args {
     /// Which partition records go to
     #[arg(long, value_enum, ignore_case = true, default_value = "same")]
     partitioning: PartitioningArg,
-    /// Allow playing into the very topic that was recorded
+    /// Allow playing into the same topic that was recorded
     #[arg(long)]
     allow_source: bool,
     /// After playing, stay alive until Ctrl-C
@@ -96,7 +96,10 @@ enum PartitioningArg {
 impl Args {
     fn options(&self) -> Result<PlayOptions> {
         Ok(PlayOptions {
-            aim: self.topic.clone().map_or_else(|| Aim::Map(TopicMap(self.topic_map.clone())), Aim::Topic),
+            target: self
+                .topic
+                .clone()
+                .map_or_else(|| PlayTarget::Map(TopicMap(self.topic_map.clone())), PlayTarget::Topic),
             window: self.window.window(),
             pace: self.records_per_second.map_or(Pace::from_rate(self.playback_rate), Pace::PerSecond),
             repeat: match (self.duration, self.number_of_runs) {
@@ -119,11 +122,11 @@ impl Args {
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
-    let (tape, options) = (args.cassette.selection()?, args.options()?);
+    let (selection, options) = (args.cassette.selection()?, args.options()?);
     if args.info {
-        return info::describe(&tape, context).await;
+        return info::describe(&selection, context).await;
     }
-    let cassette = context.job.unless_stopped(tape.open(&options.window)).await?;
+    let cassette = context.job.unless_stopped(selection.open(&options.window)).await?;
     let cluster = context.cluster(Role::Producer).await?;
     let pace = options.pace;
     let playback = context.job.unless_stopped(Playback::prepare(&cluster, cassette, options)).await?;

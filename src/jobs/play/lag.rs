@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use crate::pipeline::Counters;
 use crate::{Error, ErrorKind, Result};
@@ -55,7 +57,7 @@ pub(super) fn check(due: Option<Instant>, limit: Option<Duration>) -> Result<()>
     match due.map(|due| due.elapsed()).zip(limit) {
         Some((late, limit)) if late > limit => Err(Error::new(
             ErrorKind::Lagged,
-            format_args!("playback fell {late:.1?} behind, and --max-lag is {limit:?}"),
+            format_args!("playback fell {late:.1?} behind, and the most allowed is {limit:?}"),
         )
         .hint("play more slowly, or into a faster cluster")),
         _ => Ok(()),

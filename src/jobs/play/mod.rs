@@ -11,7 +11,7 @@ use crate::pipeline::{Creation, Pace, Timestamps, TopicMap, Window};
 
 /// Where each of a cassette's topics goes.
 #[derive(Clone, Debug)]
-pub enum Aim {
+pub enum PlayTarget {
     /// Its only topic goes to this one.
     Topic(String),
     /// Each goes where the map says.
@@ -42,14 +42,14 @@ pub enum Partitioning {
 #[derive(Clone, Debug)]
 pub struct PlayOptions {
     /// Where to.
-    pub aim: Aim,
-    /// Which part of the tape makes one run.
+    pub target: PlayTarget,
+    /// Which part of the cassette makes one run. Its `max_records` counts over all runs.
     pub window: Window,
     /// How fast.
     pub pace: Pace,
     /// How long.
     pub repeat: Repeat,
-    /// Shortens every longer silence on the tape to this.
+    /// Shortens every longer silence to this.
     pub max_gap: Option<Duration>,
     /// Gives up once a record is later than this.
     pub max_lag: Option<Duration>,
@@ -67,9 +67,9 @@ pub struct PlayOptions {
 
 impl PlayOptions {
     /// Once, at normal speed.
-    pub fn new(aim: Aim) -> Self {
+    pub fn new(target: PlayTarget) -> Self {
         Self {
-            aim,
+            target,
             window: Window::default(),
             pace: Pace::Rate(1.0),
             repeat: Repeat::Times(1),

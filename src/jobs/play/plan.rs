@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Aim, PlayOptions};
+use super::{PlayOptions, PlayTarget};
 use crate::batch::now_ms;
 use crate::cassette::{Cassette, RecordedTopic, Stats};
 use crate::kafka::Cluster;
-use crate::pipeline::{Creation, Pace, Schedule, Target, Timeline, Timestamps};
-use crate::{Error, Result};
+use crate::pipeline::{Creation, Job, Pace, Schedule, Source, Target, Timestamps};
+use crate::{Error, Parameter, Result};
 
 /// A longer wait for one record is far more likely a stray timestamp than a wish.
 const LONGEST_WAIT: Duration = Duration::from_hours(24);
@@ -28,7 +28,7 @@ pub struct Playback {
 
 /// The times of one run, in seconds at normal speed.
 #[derive(Default)]
-struct Measure {
+struct RunTimes {
     length: f64,
     longest_gap: f64,
 }
@@ -37,13 +37,16 @@ impl Playback {
     /// Checks the targets of a cassette that was opened with the options' window.
     pub async fn prepare(cluster: &Cluster, cassette: Cassette, mut options: PlayOptions) -> Result<Self> {
         options.header_timestamp = options.header_timestamp.or(cassette.origin.header_timestamp.clone());
-        let names = target_names(&cassette, &options.aim)?;
+        let names = target_names(&cassette, &options.target)?;
         let mut sources: BTreeMap<&Arc<str>, Vec<&RecordedTopic>> = BTreeMap::new();
         for (name, topic) in names.iter().zip(&cassette.topics) {
             sources.entry(name).or_default().push(topic);
         }
         let wanted = sources.iter().map(|(name, topics)| {
-            (Arc::clone(name), options.creation.clone().map(|creation| suited(creation, topics, options.timestamps)))
+            (
+                Arc::clone(name),
+                options.creation.clone().map(|creation| creation_for(creation, topics, options.timestamps)),
+            )
         });
         let targets = Target::inspect(cluster, wanted.collect()).await?;
         for (target, topics) in targets.iter().zip(sources.values()) {
@@ -71,7 +74,7 @@ impl Playback {
         self.cassette.stats().records.min(self.options.window.max_records.unwrap_or(u64::MAX))
     }
 
-    /// How long one run takes, unless it is unpaced. This reads the whole tape.
+    /// How long one run takes, unless it is unpaced. This reads the whole cassette.
     pub async fn run_length(&self) -> Result<Option<Duration>> {
         let Some(speed) = self.options.pace.speed() else { return Ok(None) };
         Ok(Some(Duration::try_from_secs_f64(self.measure().await?.length / speed).unwrap_or(Duration::MAX)))
@@ -81,10 +84,10 @@ impl Playback {
         let PlayOptions { pace, max_gap, header_timestamp, .. } = &self.options;
         let too_long = |seconds: f64| pace.speed().is_some_and(|speed| seconds / speed > LONGEST_WAIT.as_secs_f64());
         if let Pace::PerSecond(_) = pace {
-            let refusal = Error::usage("--records-per-second would leave over 24 hours between records");
+            let refusal = Error::usage("this rate would leave over 24 hours between records");
             return if too_long(1.0) { Err(refusal) } else { Ok(()) };
         }
-        // The seals bound every gap, so only a tape that is a day long need be read. They know nothing of headers.
+        // The index bounds every gap, so only a cassette that spans a day must be read. It knows nothing of headers.
         let length = if header_timestamp.is_some() { Duration::MAX } else { Stats::length(&self.cassette.stats()) };
         if !too_long(length.min(max_gap.unwrap_or(Duration::MAX)).as_secs_f64()) {
             return Ok(());
@@ -95,36 +98,39 @@ impl Playback {
             return Err(Error::failed(format_args!(
                 "playback would wait {hours:.0} hours for one record, and the most is 24 hours"
             ))
-            .hint("shorten silences with --max-gap, as in --max-gap 5s"));
+            .hint_with("shorten silences", Parameter::MaxGap));
         }
         Ok(())
     }
 
-    async fn measure(&self) -> Result<Measure> {
-        let mut timeline = Timeline::open(&self.cassette, self.options.header_timestamp.as_deref()).await?;
-        let (mut schedule, mut measure) = (Schedule::new(self.options.pace, self.options.max_gap), Measure::default());
+    async fn measure(&self) -> Result<RunTimes> {
+        let mut timeline =
+            Source::in_time_order(&self.cassette, self.options.header_timestamp.as_deref(), &Job::default()).await?;
+        let (mut schedule, mut measure) = (Schedule::new(self.options.pace, self.options.max_gap), RunTimes::default());
         for _ in 0..self.records_per_run() {
-            let Some(cue) = timeline.next().await? else { break };
-            let position = schedule.place(cue.time_ms);
-            measure = Measure { length: position, longest_gap: measure.longest_gap.max(position - measure.length) };
+            let Some(record) = timeline.next().await? else { break };
+            let position = schedule.place(record.time_ms);
+            measure = RunTimes { length: position, longest_gap: measure.longest_gap.max(position - measure.length) };
         }
         Ok(measure)
     }
 }
 
-fn target_names(cassette: &Cassette, aim: &Aim) -> Result<Vec<Arc<str>>> {
+fn target_names(cassette: &Cassette, target: &PlayTarget) -> Result<Vec<Arc<str>>> {
     let topics = cassette.topics.iter().map(|topic| topic.description.name.as_str());
-    match aim {
-        Aim::Topic(_) if topics.len() > 1 => {
-            Err(Error::usage(format_args!("the cassette has {} topics, and --topic takes one", topics.len()))
-                .hint("pick one with --include, or send each somewhere with --topic-map"))
+    match target {
+        PlayTarget::Topic(_) if topics.len() > 1 => {
+            Err(Error::usage(format_args!("the cassette has {} topics, and only one target is named", topics.len()))
+                .hint_with("pick one", Parameter::Include)
+                .hint_with("or name a target for each", Parameter::TopicMap))
         }
-        Aim::Topic(name) => Ok(topics.map(|_| name.as_str().into()).collect()),
-        Aim::Map(map) => {
+        PlayTarget::Topic(name) => Ok(topics.map(|_| name.as_str().into()).collect()),
+        PlayTarget::Map(map) => {
             map.check(|name| cassette.topic(name).is_some())?;
             let unmapped = |topic| {
-                Error::usage(format_args!("--topic-map does not say where {topic} goes"))
-                    .hint("map it, keep all other names with '*=*', or leave it out with --exclude")
+                Error::usage(format_args!("no target is named for {topic}"))
+                    .hint_with("name one, or keep all other names by adding '*=*'", Parameter::TopicMap)
+                    .hint_with("or leave it out", Parameter::Exclude)
             };
             topics.map(|topic| map.rename(topic).map(Arc::from).ok_or_else(|| unmapped(topic))).collect()
         }
@@ -132,7 +138,7 @@ fn target_names(cassette: &Cassette, aim: &Aim) -> Result<Vec<Arc<str>>> {
 }
 
 /// Fills in what a new topic needs to hold these topics' records as their own topics did.
-fn suited(mut creation: Creation, topics: &[&RecordedTopic], timestamps: Timestamps) -> Creation {
+fn creation_for(mut creation: Creation, topics: &[&RecordedTopic], timestamps: Timestamps) -> Creation {
     let descriptions = || topics.iter().map(|topic| &topic.description);
     creation.partitions = creation.partitions.or(descriptions().map(|topic| topic.partitions).max());
     let limit = descriptions().filter_map(|topic| topic.settings.number("max.message.bytes")).max();
@@ -149,10 +155,10 @@ fn suited(mut creation: Creation, topics: &[&RecordedTopic], timestamps: Timesta
 fn check_not_source(target: &Target, topic: &RecordedTopic) -> Result<()> {
     if target.to_create.is_none() && *target.name == topic.description.name && target.id == topic.description.id {
         return Err(Error::failed(format_args!(
-            "{} is the very topic that was recorded, so its consumers would get every record again",
+            "{} is the same topic that was recorded, so its consumers would get every record again",
             target.name
         ))
-        .hint("choose another topic or cluster, or add --allow-source"));
+        .hint_with("choose another topic or cluster, or allow it", Parameter::AllowSource));
     }
     Ok(())
 }

@@ -1,18 +1,15 @@
 //! Sends a prepared playback's records, each when it is due.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::TryStreamExt;
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::Instant;
 
 use super::lag::{self, LagWatch};
 use super::{Partitioning, Playback, Repeat};
-use crate::batch::{TopicPartition, partition_for_key};
-use crate::pipeline::{
-    Control, Ending, Job, Outcome, Pace, Pacer, Route, Schedule, Source, Timeline, TopicSink, Verdict,
-};
+use crate::batch::partition_for_key;
+use crate::pipeline::{Control, Job, Outcome, Pace, Pacer, PacerAction, Schedule, Sink, Source, Timeline};
 use crate::{At, Result};
 
 /// How long records may gather in open batches when there is never a wait in which to send them.
@@ -21,20 +18,14 @@ const BUSY_DISPATCH_EVERY: Duration = Duration::from_millis(2);
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 const UNPACED_DISPATCH_EVERY: Duration = Duration::from_millis(50);
 
-/// What a record's wait ends in.
-enum Turn {
-    /// With its due time, if it has one.
-    Send(Option<Instant>),
-    Skip,
-}
-
 struct Player<'a> {
     playback: &'a Playback,
     job: &'a Job,
-    sink: TopicSink,
+    sink: Sink,
     pacer: Pacer,
     controls: UnboundedReceiver<Control>,
     lag: &'a LagWatch,
+    max_records: u64,
     records_sent: u64,
     records_skipped: u64,
     dispatched_at: Instant,
@@ -43,25 +34,29 @@ struct Player<'a> {
 impl Playback {
     /// Creates missing targets, plays, and waits until every record sent is acknowledged.
     pub async fn run(&self, job: &Job, controls: UnboundedReceiver<Control>) -> Result<Outcome> {
-        let (options, counters) = (&self.options, Arc::clone(&job.counters));
+        let (options, max_lag, records_per_run) = (&self.options, self.options.max_lag, self.records_per_run());
         let (runs, duration) = match options.repeat {
             Repeat::Times(runs) => (runs, None),
             Repeat::For(duration) => (u64::MAX, Some(duration)),
             Repeat::Forever => (u64::MAX, None),
         };
-        counters.expect_records(Some(self.records_per_run().saturating_mul(runs)).filter(|_| runs < u64::MAX));
-        let runs = if self.records_per_run() == 0 { 0 } else { runs };
-        self.cassette.losses().into_iter().for_each(|(partition, loss)| job.report_loss(&partition, loss));
-        let max_lag = options.max_lag;
-        let sink = TopicSink::open(&self.cluster, self.targets.clone(), options.timestamps, counters, move |ack| {
-            lag::check(ack.due, max_lag)
+        let max_records = options.window.max_records.unwrap_or(u64::MAX);
+        let expected = records_per_run.saturating_mul(runs).min(max_records);
+        job.counters.expect_records(Some(expected).filter(|expected| *expected < u64::MAX));
+        let routes = self.routes().map(|(topic, _)| topic.description.name.clone()).zip(self.target_of_topic.clone());
+        let sink = Sink::of_targets(&self.cluster, self.targets.clone(), routes, options.timestamps, job, move |ack| {
+            lag::check(ack.due.map(Into::into), max_lag)
         });
         let sink = sink.await?;
-        let by_batch = options.pace == Pace::Unpaced && options.partitioning == Partitioning::Same;
-        let timeline = if by_batch {
-            None
-        } else {
-            Some(Timeline::open(&self.cassette, options.header_timestamp.as_deref()).await?)
+        // A limit picks the same records at every speed: the earliest.
+        let by_batch =
+            options.pace == Pace::Unpaced && options.partitioning == Partitioning::Same && max_records == u64::MAX;
+        let timeline = match by_batch {
+            true => None,
+            false => Some(
+                job.unless_stopped(Source::in_time_order(&self.cassette, options.header_timestamp.as_deref(), job))
+                    .await?,
+            ),
         };
 
         let (start, lag) = (Instant::now(), &LagWatch::new(max_lag));
@@ -73,40 +68,32 @@ impl Playback {
             pacer,
             controls,
             lag,
+            max_records,
             records_sent: 0,
             records_skipped: 0,
             dispatched_at: start,
         };
         let playing = async {
             // Being cut off costs a partition only records at its end, so what arrives has no holes.
-            let played = tokio::select! {
+            let finished = tokio::select! {
                 biased;
-                () = job.stopped_or_after(duration) => Ok(()),
-                played = player.play(timeline, runs) => played,
+                () = job.stopped_or_after(duration) => Ok(false),
+                // One run of nothing still reports the cassette's losses.
+                played = player.play(timeline, if expected == 0 { runs.min(1) } else { runs }) => played.map(|()| true),
             };
             let flushed = player.sink.flush().await;
-            played.and(flushed)
+            finished.and_then(|finished| flushed.map(|()| finished))
         };
-        tokio::select! {
-            played = playing => played?,
+        let finished = tokio::select! {
+            biased;
+            finished = playing => finished?,
             error = lag.exceeded(&job.counters) => return Err(error),
-        }
-        let mut outcome = job.outcome(options.repeat != Repeat::Forever);
-        if Some(outcome.records + player.records_skipped) == job.counters.expected_records() {
-            outcome.ending = Ending::Complete;
-        }
+        };
         if player.records_skipped > 0 {
-            tracing::warn!("records skipped over: {}", player.records_skipped);
+            tracing::warn!("records skipped: {}", player.records_skipped);
         }
-        Ok(Outcome { elapsed: start.elapsed(), ..outcome })
-    }
-
-    /// The route of each of the cassette's tracks, in order, under [`Partitioning::Same`].
-    fn routes_of_tracks(&self) -> impl Iterator<Item = (TopicPartition, Route)> + '_ {
-        self.cassette.topics.iter().zip(&self.target_of_topic).flat_map(|(topic, &target)| {
-            let partitions = topic.partitions.iter().map(|track| track.partition());
-            partitions.map(move |partition| (partition.clone(), Route { target, partition: partition.index }))
-        })
+        let has_end = options.repeat != Repeat::Forever || max_records < u64::MAX;
+        Ok(Outcome { elapsed: start.elapsed(), ..job.outcome(has_end && !finished) })
     }
 }
 
@@ -119,41 +106,41 @@ impl Player<'_> {
     }
 
     async fn play_batches(&mut self, runs: u64) -> Result<()> {
-        let Playback { cassette, options, .. } = self.playback;
-        let routes: HashMap<_, _> = self.playback.routes_of_tracks().collect();
         for _ in 0..runs {
-            let source = Source::abreast(cassette, options.window.max_records, self.job);
-            let mut chunks = std::pin::pin!(self.sink.fitted(source, |partition| routes[partition]));
+            let mut chunks = self.sink.fitted(Source::interleaved(&self.playback.cassette, None, self.job), Ok);
             while let Some(chunk) = chunks.try_next().await? {
                 self.wait_until_due(0.0).await?;
-                self.sink.pass(chunk).await?;
+                self.sink.write(chunk).await?;
             }
         }
         Ok(())
     }
 
     async fn play_records(&mut self, mut timeline: Timeline, runs: u64) -> Result<()> {
-        let options = &self.playback.options;
-        let routes: Vec<_> = self.playback.routes_of_tracks().collect();
-        let (mut schedule, records_per_run) =
-            (Schedule::new(options.pace, options.max_gap), self.playback.records_per_run());
+        let Playback { options, target_of_topic, .. } = self.playback;
+        let mut schedule = Schedule::new(options.pace, options.max_gap);
         for _ in 0..runs {
-            for _ in 0..records_per_run {
-                let Some(cue) = timeline.next().await? else { break };
-                let Turn::Send(due) = self.wait_until_due(schedule.place(cue.time_ms)).await? else {
+            while self.records_sent < self.max_records
+                && let Some(next) = timeline.next().await?
+            {
+                let PacerAction::Send(due) = self.wait_until_due(schedule.place(next.time_ms)).await? else {
                     self.records_skipped += 1;
                     continue;
                 };
-                let (source, mut route) = (&routes[cue.track].0, routes[cue.track].1);
-                if let (Partitioning::Key, Some(key)) = (options.partitioning, cue.record.key) {
-                    route.partition = partition_for_key(key, self.sink.targets()[route.target].partitions);
-                }
+                let target = target_of_topic[next.topic];
+                let partition = match (options.partitioning, next.record.key) {
+                    (Partitioning::Key, Some(key)) => partition_for_key(key, self.sink.partition_count(target)),
+                    _ => next.partition.index,
+                };
                 if let Some(due) = due {
                     self.lag.note(self.records_sent, due);
                 }
                 self.records_sent += 1;
-                let pushed = self.sink.push(route, cue.record, cue.codec, due).await;
-                pushed.at(format_args!("{source}: offset {}", cue.record.offset))?;
+                let pushed = self.sink.push_to(target, partition, next.record, next.codec, due).await;
+                pushed.at(format_args!("{}: offset {}", next.partition, next.record.offset))?;
+            }
+            if self.records_sent == self.max_records {
+                break;
             }
             timeline.rewind();
             schedule.rewind();
@@ -161,26 +148,29 @@ impl Player<'_> {
         Ok(())
     }
 
-    /// Obeys the controls, and sends the open batches whenever there is time to.
-    async fn wait_until_due(&mut self, position: f64) -> Result<Turn> {
+    /// Obeys the controls, and sends the open batches whenever there is time to. Ends in `Send` or `Skip`.
+    async fn wait_until_due(&mut self, position: f64) -> Result<PacerAction> {
         loop {
             let now = Instant::now();
             let wake_at = match self.pacer.poll(now, position) {
-                Verdict::Send(due) => {
+                PacerAction::Send(due) => {
                     let every = if due.is_some() { BUSY_DISPATCH_EVERY } else { UNPACED_DISPATCH_EVERY };
-                    return self.dispatch_every(every, now).await.map(|()| Turn::Send(due));
+                    return self.dispatch_every(every, now).await.map(|()| PacerAction::Send(due));
                 }
-                Verdict::Drop => return self.dispatch_every(BUSY_DISPATCH_EVERY, now).await.map(|()| Turn::Skip),
-                Verdict::WaitUntil(due) => Some(due.max(now + SHORTEST_WAIT)),
-                Verdict::Paused => None,
+                PacerAction::Skip => {
+                    return self.dispatch_every(BUSY_DISPATCH_EVERY, now).await.map(|()| PacerAction::Skip);
+                }
+                PacerAction::WaitUntil(due) => Some(due.max(now + SHORTEST_WAIT)),
+                PacerAction::Paused => None,
             };
             if self.dispatch().await? {
                 continue;
             }
             tokio::select! {
-                () = tokio::time::sleep_until(wake_at.unwrap_or(now).into()), if wake_at.is_some() => self.dispatched_at = Instant::now(),
-                Some(control) = self.controls.recv() => self.pacer.control(Instant::now(), control),
+                biased;
                 error = self.sink.failed() => return Err(error),
+                Some(control) = self.controls.recv() => self.pacer.control(Instant::now(), control),
+                () = tokio::time::sleep_until(wake_at.unwrap_or(now)), if wake_at.is_some() => self.dispatched_at = Instant::now(),
             }
         }
     }

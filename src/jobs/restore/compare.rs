@@ -138,7 +138,7 @@ impl Unwound {
         while self.present.size() == 0 {
             if let Some(batch) = self.ahead.pop_front() {
                 self.present = batch.unpack()?;
-            } else if let Some(read) = reader.advance(0).await? {
+            } else if let Some((_, read)) = reader.advance(0).await? {
                 self.ahead = read.await?.batches.into();
             } else {
                 return Ok(None);

@@ -10,16 +10,13 @@ mod progress;
 mod settings;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-
-use futures::TryStreamExt;
 
 pub use self::compare::compare;
 pub use self::groups::Groups;
 pub use self::plan::{Restoration, TopicPlan};
 use crate::batch::TopicPartition;
 use crate::kafka::Ack;
-use crate::pipeline::{Job, Outcome, Route, Source, Timestamps, TopicMap, TopicSink};
+use crate::pipeline::{Ending, Job, Outcome, Sink, Source, Timestamps, TopicMap};
 use crate::{Error, Result};
 
 /// How to restore.
@@ -63,23 +60,9 @@ impl Restoration {
         let mut expected_offsets = self.ends.clone();
         let check = move |ack: &Ack<'_>| check_offset(ack, &mut expected_offsets);
         let targets = self.topics.iter().map(|topic| topic.target.clone()).collect();
-        let mut sink =
-            TopicSink::open(&self.cluster, targets, Timestamps::Original, Arc::clone(&job.counters), check).await?;
-
-        let places: BTreeMap<_, _> =
-            self.topics.iter().enumerate().map(|(place, topic)| (topic.source.as_str(), place)).collect();
-        let route =
-            |partition: &TopicPartition| Route { target: places[&*partition.topic], partition: partition.index };
-        let mut chunks = std::pin::pin!(sink.fitted(Source::abreast(&self.remaining, None, job), route));
-        let sending = async {
-            while let Some(chunk) = chunks.try_next().await? {
-                sink.pass(chunk).await?;
-            }
-            Ok::<_, Error>(())
-        };
-        let sent = job.stop.run_until_cancelled(sending).await.transpose();
-        sink.flush().await?;
-        Ok(sent?.is_some())
+        let routes = self.topics.iter().map(|topic| topic.source.clone()).zip(0..);
+        let mut sink = Sink::of_targets(&self.cluster, targets, routes, Timestamps::Original, job, check).await?;
+        Ok(sink.copy(Source::interleaved(&self.remaining, None, job), Ok).await? == Ending::Complete)
     }
 }
 

@@ -1,0 +1,72 @@
+//! Runs work on every core, in order, and within a budget of bytes.
+
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::Result;
+use crate::budget::Budget;
+
+/// Runs each step as a task, and gives the results in the order of the steps. A step comes with its size, which counts
+/// against `budget_bytes` until its result is taken.
+///
+/// Steps get their bytes in the order in which they are taken, so the first never waits for a later one.
+pub(super) fn in_parallel<T: Send + 'static>(
+    steps: impl Stream<Item = Result<(usize, impl Future<Output = Result<T>> + Send + 'static)>> + Send + 'static,
+    at_once: usize,
+    budget_bytes: u32,
+) -> BoxStream<'static, Result<T>> {
+    let budget = Budget::new(budget_bytes);
+    let tasks = steps.then(move |step| {
+        let budget = budget.clone();
+        async move {
+            let (bytes, work) = step?;
+            Ok((budget.reserve(bytes).await, spawn(work)))
+        }
+    });
+    // A waiting result is kept with its reservation, and an error keeps its place among the results.
+    let results = tasks.map(|task: Result<_>| async {
+        let (reservation, task) = task?;
+        Ok((task.await??, reservation))
+    });
+    results.buffered(at_once).map(|result| result.map(|(output, _reservation)| output)).boxed()
+}
+
+/// A task that ends when its handle is dropped.
+pub(super) fn spawn<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> AbortOnDropHandle<T> {
+    AbortOnDropHandle::new(tokio::spawn(work))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicUsize, Ordering};
+    use std::time::Duration;
+
+    use super::*;
+    use crate::Error;
+
+    #[tokio::test(start_paused = true)]
+    async fn results_keep_their_order_and_the_budget_though_later_steps_finish_first() {
+        let (sizes, held) = ([40, 40, 20, 500, 10, 60, 30], Arc::new(AtomicUsize::new(0)));
+        let counted = Arc::clone(&held);
+        let steps = sizes.into_iter().zip(0..).map(move |(bytes, number)| {
+            let held = Arc::clone(&counted);
+            let work = async move {
+                let before = held.fetch_add(bytes, Ordering::Relaxed);
+                assert!(before == 0 || before + bytes <= 100, "{bytes} bytes on top of {before}");
+                tokio::time::sleep(Duration::from_secs(10 - number)).await;
+                Ok(bytes)
+            };
+            Ok((bytes, work))
+        });
+        let steps = futures::stream::iter(steps.chain([Err(Error::failed("the last step"))]));
+        let (mut results, start) = (in_parallel(steps, 8, 100), tokio::time::Instant::now());
+        for bytes in sizes {
+            assert_eq!(results.next().await.unwrap().unwrap(), bytes);
+            held.fetch_sub(bytes, Ordering::Relaxed);
+        }
+        assert_eq!(results.next().await.unwrap().unwrap_err().cause(), "the last step");
+        assert_eq!(start.elapsed().as_secs(), 10 + 7 + 6, "three groups of steps ran, each in parallel");
+    }
+}
