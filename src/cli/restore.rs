@@ -1,8 +1,8 @@
 //! `ktape restore`.
 
 use ktape::Result;
-use ktape::jobs::restore::{Groups, Restoration, RestoreOptions};
-use ktape::pipeline::{Renaming, TopicMap};
+use ktape::jobs::restore::{Groups, RaisedRetention, Restoration, RestoreOptions};
+use ktape::pipeline::{Renaming, TopicMap, Window};
 use serde_json::{Value, json};
 
 use super::args::{CassetteArgs, WindowArgs, pair};
@@ -29,8 +29,8 @@ pub struct Args {
     /// Bring back every consumer group's offsets
     #[arg(long)]
     all_groups: bool,
-    /// A setting for the topics that are created, which beats the recorded one; may be repeated
-    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    /// A setting for the topics that are created, or for one of them, which beats the recorded one; may be repeated
+    #[arg(long, value_name = "[TOPIC:]KEY=VALUE", value_parser = pair)]
     topic_config: Vec<(String, String)>,
     /// The replication factor of the topics that are created [default: the broker's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
@@ -46,18 +46,18 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
-    let window = args.window.window();
     let options = RestoreOptions {
         map: TopicMap(args.topic_map),
-        max_records: window.max_records,
+        window: args.window.window(),
         groups: if args.all_groups { Groups::All } else { Groups::Named(args.group) },
         topic_config: args.topic_config.into_iter().collect(),
         replication_factor: args.replication_factor,
         resume: args.resume,
     };
-    let cassette = context.job.unless_stopped(args.cassette.selection()?.open(&window)).await?;
+    let cassette = context.job.unless_stopped(args.cassette.selection()?.open(&Window::default())).await?;
     let cluster = context.cluster(Role::Producer).await?;
     let restoration = context.job.unless_stopped(Restoration::prepare(&cluster, cassette, &options)).await?;
+    note_raised_retention(&restoration);
     if args.dry_run {
         let printed = if context.json { report::json(as_json(&restoration, true)) } else { print_plan(&restoration) };
         return printed.map(|()| Status::Done);
@@ -67,13 +67,30 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     }
     let outcome = context.with_progress("restoring", restoration.run(&context.job)).await?;
     let status = report::summary(context, "restored", &outcome, as_json(&restoration, false))?;
-    if status != Status::Interrupted && !restoration.groups.is_empty() {
-        report::say(format_args!(
-            "committed and checked the offsets of {}",
-            show::counted(restoration.groups.len() as u64, "group")
-        ));
+    let groups = restoration.groups().count() as u64;
+    if matches!(status, Status::Done | Status::Lost) && groups > 0 {
+        report::say(format_args!("checked the offsets of {} on the cluster", show::counted(groups, "group")));
     }
     Ok(status)
+}
+
+fn note_raised_retention(restoration: &Restoration) {
+    let expired_bytes = restoration.topics.iter().map(|topic| topic.expired_bytes).sum();
+    if expired_bytes > 0 {
+        tracing::warn!(
+            "about {} of this had already expired at the source, and needs room on the target; --from leaves old records out",
+            show::size(expired_bytes)
+        );
+    }
+    for topic in &restoration.topics {
+        let name = &topic.target.name;
+        for RaisedRetention { setting, from, to } in &topic.raised {
+            tracing::warn!(
+                "{name} gets {setting}={to}, to keep its oldest records; once they are no longer needed, undo that with: \
+                 kafka-configs.sh --bootstrap-server BROKERS --alter --topic {name} --add-config {setting}={from}"
+            );
+        }
+    }
 }
 
 fn print_plan(restoration: &Restoration) -> Result<()> {
@@ -82,7 +99,7 @@ fn print_plan(restoration: &Restoration) -> Result<()> {
         line(show::route(&topic.source, topic.records, &topic.target))?;
         topic.settings.iter().try_for_each(|(name, value)| line(format!("  {name}={value}")))?;
     }
-    for (id, offsets) in &restoration.groups {
+    for (id, offsets) in restoration.groups() {
         line(format!("group {id}"))?;
         offsets
             .iter()
@@ -96,9 +113,12 @@ fn as_json(restoration: &Restoration, dry_run: bool) -> Value {
     let topics = restoration.topics.iter().map(|topic| {
         let mut route = show::route_as_json(&topic.source, topic.records, &topic.target);
         route["settings"] = json!(topic.settings);
+        route["expired_bytes"] = json!(topic.expired_bytes);
+        let raised = topic.raised.iter().map(|own| json!({"setting": own.setting, "from": own.from, "to": own.to}));
+        route["raised"] = raised.collect();
         route
     });
-    let groups = restoration.groups.iter().flat_map(|(id, offsets)| {
+    let groups = restoration.groups().flat_map(|(id, offsets)| {
         offsets.iter().map(move |(partition, position)| {
             json!({"group": id, "topic": *partition.topic, "partition": partition.index, "offset": position.offset})
         })

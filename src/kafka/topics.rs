@@ -12,6 +12,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
+use super::acl::{Needs, Operation, Resource};
 use super::api::{api, check_explained, text};
 use super::{Cluster, Topic};
 use crate::retry::{Retry, is_retriable};
@@ -71,7 +72,7 @@ impl Cluster {
         let config = |name: &str| {
             let result = results.get(name).ok_or_else(not_answered)?;
             check_explained(result.error_code, result.error_message.as_ref())
-                .map_err(|error| needing(error, "DescribeConfigs", name))?;
+                .needs(Operation::DescribeConfigs, Resource::Topic(name))?;
             Ok::<_, Error>(config_of(result.configs.iter().map(|own| (&own.name, &own.value, own.config_source))))
         };
         Ok(names.iter().map(|name| config(name).at(format_args!("the settings of {name}"))).collect())
@@ -151,7 +152,7 @@ impl Cluster {
             let result = self.ask_any(request.clone()).await?.responses.pop().ok_or_else(not_answered)?;
             match check_explained(result.error_code, result.error_message.as_ref()) {
                 Err(error) if validate_only && error.is(ResponseError::UnknownTopicOrPartition) => Ok(()),
-                outcome => outcome.map_err(|error| needing(error, "AlterConfigs", name)),
+                outcome => outcome.needs(Operation::AlterConfigs, Resource::Topic(name)),
             }
         };
         self.retrying(attempt).await.at(format_args!("cannot change the settings of {name}"))
@@ -195,7 +196,7 @@ fn creation_outcome(topic: &NewTopic, response: &CreateTopicsResponse, in_doubt:
     let result = response.topics.iter().find(|result| result.name.as_str() == &*topic.name).ok_or_else(not_answered)?;
     if result.error_code != ResponseError::TopicAlreadyExists.code() {
         check_explained(result.error_code, result.error_message.as_ref())
-            .map_err(|error| needing(error, "Create", &topic.name))?;
+            .needs(Operation::Create, Resource::Topic(&topic.name))?;
     } else if topic.exclusive && !in_doubt {
         return Err(Error::new(ErrorKind::Conflict, "someone else has just created it")
             .hint("check that no other restore is running"));
@@ -206,14 +207,6 @@ fn creation_outcome(topic: &NewTopic, response: &CreateTopicsResponse, in_doubt:
 
 fn not_answered() -> Error {
     Error::failed("the broker's answer leaves the topic out")
-}
-
-/// Names the ACL, if the lack of one is the cause.
-fn needing(error: Error, operation: &str, topic: &str) -> Error {
-    match error.kind() {
-        ErrorKind::Denied => error.hint(format_args!("the login needs the ACL {operation} on the topic {topic}")),
-        _ => error,
-    }
 }
 
 fn config_of<'a>(entries: impl Iterator<Item = (&'a StrBytes, &'a Option<StrBytes>, i8)>) -> TopicConfig {

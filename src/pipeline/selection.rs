@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Position, TopicFilter, Window};
 use crate::batch::{Loss, TopicPartition};
-use crate::cassette::{Cassette, RecordedPartition, Store, kcr};
+use crate::cassette::{Cassette, RecordedPartition, RecordedTopic, Store, kcr};
 use crate::{Error, Result};
 
 const TRACKS_AT_ONCE: usize = 16;
@@ -38,25 +38,36 @@ impl Selection {
                 .hint("a pattern must match a whole name; `ktape info` lists them"));
         }
         cassette.notes().iter().for_each(|note| tracing::warn!("{note}"));
-        let end_ms = cassette.stats().latest_ms.unwrap_or(0);
-        for topic in &mut cassette.topics {
-            topic.partitions.retain(|track| window.has_partition(track.partition().index));
+        cassette.cut(window, |_| true).await?;
+        Ok(cassette)
+    }
+}
+
+impl Cassette {
+    /// Cuts it to the window, but for `max_records`. The window's start applies to the topics that `has_start` accepts.
+    pub(crate) async fn cut(&mut self, window: &Window, has_start: impl Fn(&RecordedTopic) -> bool) -> Result<()> {
+        let end_ms = self.stats().latest_ms.unwrap_or(0);
+        for topic in &mut self.topics {
+            topic.partitions.retain(|own| window.has_partition(own.partition().index));
         }
-        window.check(&cassette.partitions().map(|track| track.partition().index).collect::<Vec<_>>())?;
+        window.check(&self.partitions().map(|own| own.partition().index).collect::<Vec<_>>())?;
         if window.from.is_none() && window.until.is_none() {
-            return Ok(cassette);
+            return Ok(());
         }
 
-        let [from, until] = [window.from.unwrap_or(Position::Beginning), window.until.unwrap_or(Position::End)];
-        let (from, until) = (from.counted_from(end_ms), until.counted_from(end_ms));
-        let cuts = stream::iter(cassette.partitions().cloned().collect::<Vec<_>>()).map(|track| async move {
-            track.narrowed(offset_in(&track, from).await?..offset_in(&track, until).await?).await
+        let until = window.until.unwrap_or(Position::End).counted_from(end_ms);
+        let uncut = self.topics.iter().flat_map(|topic| {
+            let from = window.from.filter(|_| has_start(topic)).unwrap_or(Position::Beginning).counted_from(end_ms);
+            topic.partitions.iter().map(move |own| (Arc::clone(own), from))
+        });
+        let cuts = stream::iter(uncut.collect::<Vec<_>>()).map(|(own, from)| async move {
+            own.narrowed(offset_in(&own, from).await?..offset_in(&own, until).await?).await
         });
         let cut: Vec<_> = cuts.buffered(TRACKS_AT_ONCE).try_collect().await?;
-        for (track, cut) in cassette.topics.iter_mut().flat_map(|topic| &mut topic.partitions).zip(cut) {
-            *track = Arc::new(cut);
+        for (own, cut) in self.topics.iter_mut().flat_map(|topic| &mut topic.partitions).zip(cut) {
+            *own = Arc::new(cut);
         }
-        Ok(cassette)
+        Ok(())
     }
 }
 

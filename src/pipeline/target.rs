@@ -141,7 +141,7 @@ impl Target {
     /// What to tell the user if the checks had nothing to go by.
     pub(crate) fn note_on_checks(&self) -> Option<String> {
         let note =
-            format!("the broker does not report the settings of {}, so the checks on them were passed over", self.name);
+            format!("the broker does not report the settings of {}, so the checks on them were skipped", self.name);
         (!self.config.is_known()).then_some(note)
     }
 

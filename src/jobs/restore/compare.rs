@@ -1,138 +1,103 @@
 //! Compares restored topics with their cassette, record by record.
 
-use std::collections::{HashMap, VecDeque};
-use std::ops::Range;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::plan::target_names;
-use crate::batch::{Chunk, Record, TopicPartition, Unpacked};
-use crate::cassette::{Cassette, PartitionReader, RecordedPartition};
-use crate::kafka::{Assignment, Cluster, Fetcher, OffsetSpec};
-use crate::pipeline::{Job, Target, TopicMap};
-use crate::{At, Error, Result};
+use super::topics::{find_targets, target_names};
+use crate::batch::{Batch, Chunk, Record, Unpacked};
+use crate::cassette::{Cassette, PartitionReader};
+use crate::kafka::Cluster;
+use crate::pipeline::{Job, Source, TopicMap, Window, assignments};
+use crate::{At, Error, Parameter, Result};
 
-/// What some offsets of a partition should hold.
-pub(super) struct Expected {
-    partition: TopicPartition,
-    offsets: Range<i64>,
+/// What a partition should hold.
+struct Expected {
     reader: PartitionReader,
     records: u64,
     seen: u64,
-    /// Whether the log cleaner may have taken records out since the restore.
-    may_be_compacted: bool,
+    /// If compaction may have removed records since the restore, the offset at which the restore began.
+    compacted_base: Option<i64>,
 }
 
-/// Fails at the first difference, and names it. Told to stop, it returns with the rest unread.
+/// Fails at the first difference, and names it.
 pub async fn compare(cluster: &Cluster, cassette: &Cassette, map: &TopicMap, job: &Job) -> Result<()> {
     let names = target_names(cassette, map)?;
-    let found = cluster.find_topics(&names).await?;
-    if let Some(name) = names.iter().find(|name| !found.iter().any(|topic| topic.name == **name)) {
-        return Err(Error::failed(format_args!("there is no topic {name}")).hint("give the restore's --topic-map"));
-    }
-    let targets = Target::inspect(cluster, names.into_iter().map(|name| (name, None)).collect()).await?;
-    let mut pairs = Vec::new();
-    for (topic, target) in cassette.topics.iter().zip(&targets) {
-        if target.partitions < topic.description.partitions {
-            let (name, has, needs) = (&target.name, target.partitions, topic.description.partitions);
-            return Err(Error::failed(format_args!(
-                "{name} has too few partitions: {has}, and the cassette has {needs}"
-            )));
-        }
-        // The recorded topic itself has the tape's own gaps, so there a gap says nothing of what is missing.
-        let may_be_compacted = target.config.has_policy("compact") && target.id != topic.description.id;
-        pairs.extend(
-            topic.partitions.iter().map(|track| (target.partition(track.partition().index), track, may_be_compacted)),
-        );
-    }
-
-    let partitions: Vec<_> = pairs.iter().map(|(partition, ..)| partition.clone()).collect();
-    let (starts, ends) = (
-        cluster.offsets(&partitions, OffsetSpec::Beginning).await?,
-        cluster.offsets(&partitions, OffsetSpec::StableEnd).await?,
-    );
-    let expected = pairs.into_iter().map(|(partition, track, may_be_compacted)| {
-        let [start, end] = [&starts, &ends].map(|offsets| offsets.get(&partition).copied().unwrap_or(0));
-        Expected::new(partition, start..end, Arc::clone(track), may_be_compacted)
-    });
-    let count = |chunk: &Chunk| job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
-    job.stop.run_until_cancelled(read_against(cluster, expected.collect(), count)).await.unwrap_or(Ok(()))
-}
-
-pub(super) async fn read_against(cluster: &Cluster, expected: Vec<Expected>, on_chunk: impl Fn(&Chunk)) -> Result<()> {
-    let mut fetcher = Fetcher::new(cluster);
-    for Expected { partition, offsets, .. } in &expected {
-        fetcher.assign(Assignment {
-            partition: partition.clone(),
-            from: offsets.start,
-            until: Some(offsets.end),
-            leader_epoch: None,
+    let mut expected = BTreeMap::new();
+    for ((topic, name), target) in
+        cassette.topics.iter().zip(&names).zip(find_targets(cluster, cassette, &names).await?)
+    {
+        let target = target.ok_or_else(|| {
+            Error::failed(format_args!("there is no topic {name}")).hint_with("name the copy", Parameter::TopicMap)
         })?;
-    }
-    let mut expected: HashMap<_, _> = expected.into_iter().map(|one| (one.partition.clone(), one)).collect();
-    while let Some(chunk) = fetcher.next_or_fail().await? {
-        if let Some(loss) = &chunk.loss {
-            return Err(Error::failed(loss).at(&chunk.partition));
+        // The recorded topic itself has the cassette's own gaps, so there a gap says nothing of what is missing.
+        let compacted_base = (target.config.has_policy("compact") && target.id != topic.description.id).then_some(0);
+        for own in &topic.partitions {
+            let (reader, records) = (PartitionReader::new(Arc::clone(own)), own.stats().records);
+            expected
+                .insert(target.partition(own.partition().index), Expected { reader, records, seen: 0, compacted_base });
         }
+    }
+
+    let everything = assignments(cluster, expected.keys().cloned().collect(), &Window::default(), false).await?;
+    for log in &everything.each {
+        if let Some(Expected { compacted_base: Some(base), records, .. }) = expected.get_mut(&log.partition) {
+            *base = log.until.unwrap_or(0).saturating_sub_unsigned(*records).min(log.from).max(0);
+        }
+    }
+    let mut source = Source::of_topics(cluster, everything, None, job)?;
+    while let Some(chunk) = source.next_unreported().await? {
+        check_whole(&chunk)?;
         if let Some(one) = expected.get_mut(&chunk.partition) {
             one.check(&chunk).await.at(&chunk.partition)?;
         }
-        on_chunk(&chunk);
+        job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
     }
-    match expected.values().filter(|one| one.seen < one.records).min_by_key(|one| &one.partition) {
-        Some(Expected { partition, seen, records, .. }) => {
-            Err(Error::failed(format_args!("{partition}: only {seen} of the cassette's {records} records are there")))
+    match expected.iter().find(|(_, one)| one.seen < one.records) {
+        Some((partition, Expected { seen, records, .. })) => {
+            Err(Error::failed(format_args!("only {seen} of the cassette's {records} records are there")).at(partition))
         }
         None => Ok(()),
     }
 }
 
-impl Expected {
-    pub fn new(
-        partition: TopicPartition,
-        offsets: Range<i64>,
-        track: Arc<RecordedPartition>,
-        may_be_compacted: bool,
-    ) -> Self {
-        Self {
-            partition,
-            offsets,
-            records: track.stats().records,
-            reader: PartitionReader::new(track),
-            seen: 0,
-            may_be_compacted,
-        }
-    }
+/// Whatever could not be read of a target cannot be compared.
+pub(super) fn check_whole(chunk: &Chunk) -> Result<()> {
+    let loss = chunk.loss.as_ref().map(|loss| Error::failed(loss).at(&chunk.partition));
+    chunk.failure.clone().or(loss).map_or(Ok(()), Err)
+}
 
-    /// Nothing of the tape is kept between chunks, so that thousands of partitions can be compared at once.
+impl Expected {
+    /// Nothing of the cassette is kept between chunks, so that thousands of partitions can be compared at once.
     async fn check(&mut self, chunk: &Chunk) -> Result<()> {
-        let mut tape = Unwound::default();
+        let mut recorded = ReadAhead::default();
         for batch in &chunk.batches {
             for record in batch.unpack()?.records() {
                 let record = record?;
-                while self.may_be_compacted && self.seen < record.offset.unsigned_abs().min(self.records) {
-                    tape.next(&mut self.reader).await?;
+                let number = self.compacted_base.map_or(0, |base| record.offset.abs_diff(base));
+                while self.seen < number.min(self.records) {
+                    recorded.next(&mut self.reader).await?;
                     self.seen += 1;
                 }
-                let wanted = tape.next(&mut self.reader).await?;
+                let wanted = recorded.next(&mut self.reader).await?;
                 check_same(&record, wanted.as_ref()).at(format_args!("offset {}", record.offset))?;
                 self.seen += 1;
             }
         }
-        if let Some(last) = tape.present.records().next() {
+        if let Some(last) = recorded.present.records().next() {
             self.reader.seek(last?.offset + 1);
         }
         Ok(())
     }
 }
 
-/// A stretch of tape that has been read. The record last handed out is the first of `present`.
+/// Records that have been read from the cassette. The one last handed out is the first of `present`.
 #[derive(Default)]
-struct Unwound {
+struct ReadAhead {
     present: Unpacked,
-    ahead: VecDeque<crate::batch::Batch>,
+    ahead: VecDeque<Batch>,
 }
 
-impl Unwound {
+impl ReadAhead {
     async fn next(&mut self, reader: &mut PartitionReader) -> Result<Option<Record<'_>>> {
         self.present.drop_first();
         while self.present.size() == 0 {
@@ -148,18 +113,22 @@ impl Unwound {
     }
 }
 
-fn check_same(found: &Record<'_>, wanted: Option<&Record<'_>>) -> Result<()> {
-    let wanted = wanted.ok_or_else(|| Error::failed("the record is not on the cassette, which ends before it"))?;
-    let differences = [
+/// The names of the fields in which two records differ.
+pub(super) fn differences(found: &Record<'_>, wanted: &Record<'_>) -> Vec<&'static str> {
+    let fields = [
         ("key", found.key != wanted.key),
         ("value", found.value != wanted.value),
         ("timestamp", found.timestamp_ms != wanted.timestamp_ms),
         ("headers", !found.headers.iter().eq(wanted.headers.iter())),
     ];
-    let fields: Vec<_> = differences.into_iter().filter_map(|(field, differs)| differs.then_some(field)).collect();
+    fields.into_iter().filter_map(|(field, differs)| differs.then_some(field)).collect()
+}
+
+fn check_same(found: &Record<'_>, wanted: Option<&Record<'_>>) -> Result<()> {
+    let wanted = wanted.ok_or_else(|| Error::failed("the record is not on the cassette, which ends before it"))?;
+    let (offset, fields) = (wanted.offset, differences(found, wanted).join(", "));
     if fields.is_empty() {
         return Ok(());
     }
-    let (offset, fields) = (wanted.offset, fields.join(", "));
     Err(Error::failed(format_args!("the record differs from the cassette's at offset {offset}, in its {fields}")))
 }

@@ -1,14 +1,16 @@
-//! Puts consumer groups at the very records that they were about to read.
+//! Puts consumer groups at the very records that they were about to read, and never rewinds one.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::TopicPlan;
+use super::resume::Progress;
 use crate::batch::TopicPartition;
 use crate::cassette::{Cassette, GroupPosition};
-use crate::kafka::{Cluster, Committed, Group};
-use crate::{Error, Result};
+use crate::kafka::{Cluster, Committed, Group, Positions};
+use crate::{Error, ErrorKind, Parameter, Result};
 
 const OFFSETS_AT_ONCE: usize = 16;
 
@@ -30,40 +32,102 @@ impl Default for Groups {
     }
 }
 
-/// Translates the chosen groups' offsets, and refuses a group that is in use.
+/// What becomes of one group.
+pub(super) struct GroupPlan {
+    pub id: String,
+    pub offsets: Offsets,
+    /// Offsets that it had before the restore, and that point at no restored record.
+    stale: Positions,
+}
+
+impl GroupPlan {
+    /// `in_place` gives the offsets that an earlier run has filled in a partition.
+    fn new(id: String, wanted: Offsets, current: &Positions, in_place: impl Fn(&TopicPartition) -> Range<i64>) -> Self {
+        let mut stale = current.clone();
+        stale.retain(|partition, Committed { offset, .. }| {
+            let Range { start, end } = in_place(partition);
+            wanted.contains_key(partition) && (start == end || !(start..=end).contains(offset))
+        });
+        let plan = Self { id, offsets: wanted, stale };
+        Self { offsets: plan.without_rewinding(current), ..plan }
+    }
+
+    /// A group that is ahead in any partition has been used on the target. It then keeps all its own offsets.
+    fn without_rewinding(&self, current: &Positions) -> Offsets {
+        let own = |partition| current.get(partition).filter(|own| self.stale.get(partition) != Some(own));
+        let ahead = self.offsets.iter().find_map(|(partition, wanted)| {
+            Some((partition, own(partition).filter(|own| own.offset > wanted.offset)?.offset, wanted.offset))
+        });
+        let Some((partition, offset, wanted)) = ahead else { return self.offsets.clone() };
+        tracing::warn!(
+            "the group {} has moved on (it is at offset {offset} of {partition}, past {wanted}), so it keeps its offsets",
+            self.id
+        );
+        let unused = self.offsets.iter().filter(|(partition, _)| own(partition).is_none());
+        unused.map(|(partition, wanted)| (partition.clone(), wanted.clone())).collect()
+    }
+
+    /// Checks again that it has not moved on, commits its offsets, and reads them back.
+    pub async fn commit(&self, cluster: &Cluster) -> Result<()> {
+        let mut group = Group::new(cluster, &self.id);
+        let wanted = self.without_rewinding(&group.offsets().await?).into_iter();
+        let wanted: Positions = wanted
+            .map(|(partition, GroupPosition { offset, metadata })| (partition, Committed { offset, metadata }))
+            .collect();
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        group.commit(&wanted).await?;
+        let stored = group.offsets().await?;
+        match wanted.iter().find(|(partition, committed)| stored.get(partition) != Some(committed)) {
+            Some((partition, Committed { offset, .. })) => {
+                let cause = format!("the group {} is not at offset {offset} of {partition} after the commit", self.id);
+                Err(Error::new(ErrorKind::Conflict, cause).hint("check what else commits for it"))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Translates the chosen groups' offsets, and refuses a group that is in use. `names` are the targets'.
 pub(super) async fn plan(
     cluster: &Cluster,
     cassette: &Cassette,
-    topics: &[TopicPlan],
+    names: &[Arc<str>],
+    progress: &Progress,
     chosen: &Groups,
-) -> Result<BTreeMap<String, Offsets>> {
-    let mut tracks = BTreeMap::new();
-    for (topic, plan) in cassette.topics.iter().zip(topics) {
-        tracks.extend(
-            topic
-                .partitions
-                .iter()
-                .map(|track| (track.partition(), (track, plan.target.partition(track.partition().index)))),
-        );
-    }
-    let mut planned = BTreeMap::new();
+) -> Result<Vec<GroupPlan>> {
+    let topics = cassette.topics.iter().zip(names);
+    let recorded =
+        topics.flat_map(|(topic, name)| topic.partitions.iter().map(move |own| (own.partition(), (own, name))));
+    let recorded: BTreeMap<_, _> = recorded.collect();
+    let mut plans = Vec::new();
     for (id, positions) in choose(cassette, chosen).await? {
-        let restored =
-            positions.into_iter().filter_map(|(partition, position)| Some((tracks.get(&partition)?, position)));
-        let translations = stream::iter(restored).map(|((track, target), position)| async move {
-            let offset = track.narrowed(0..position.offset).await?.stats().records.cast_signed();
-            Ok::<_, Error>((target.clone(), GroupPosition { offset, ..position }))
+        let restored = positions.into_iter().filter_map(|(partition, position)| {
+            let (own, name) = recorded.get(&partition)?;
+            Some((Arc::clone(own), TopicPartition::new(Arc::clone(name), partition.index), position))
         });
-        let offsets: Offsets = translations.buffered(OFFSETS_AT_ONCE).try_collect().await?;
-        if offsets.is_empty() {
+        let translations = stream::iter(restored.collect::<Vec<_>>()).map(|(own, target, position)| async move {
+            let before = own.narrowed(0..position.offset).await?.stats().records;
+            let offset = progress.in_place(&target).start.saturating_add_unsigned(before);
+            Ok::<_, Error>((target, GroupPosition { offset, ..position }))
+        });
+        let wanted: Offsets = translations.buffered(OFFSETS_AT_ONCE).try_collect().await?;
+        if wanted.is_empty() {
             continue;
         }
-        if Group::new(cluster, &id).has_members().await? {
-            return Err(Error::failed(format_args!("the group {id} has live members")).hint("stop its consumers first"));
+        let mut group = Group::new(cluster, &id);
+        let plan = GroupPlan::new(id, wanted, &group.offsets().await?, |partition| progress.in_place(partition));
+        if plan.offsets.is_empty() {
+            continue;
         }
-        planned.insert(id, offsets);
+        if group.has_members().await? {
+            let cause = format!("the group {} has live members", plan.id);
+            return Err(Error::failed(cause).hint("stop its consumers first"));
+        }
+        plans.push(plan);
     }
-    Ok(planned)
+    Ok(plans)
 }
 
 async fn choose(cassette: &Cassette, chosen: &Groups) -> Result<BTreeMap<String, Offsets>> {
@@ -76,7 +140,7 @@ async fn choose(cassette: &Cassette, chosen: &Groups) -> Result<BTreeMap<String,
             match ids.iter().find(|id| !recorded.contains_key(*id)) {
                 Some(id) => {
                     Err(Error::failed(format_args!("the cassette has no offsets of the group {id} in these topics"))
-                        .hint("--all-groups --dry-run lists those that it has"))
+                        .hint_with("to list those that it has, do a dry run", Parameter::AllGroups))
                 }
                 None => Ok(recorded),
             }
@@ -84,24 +148,44 @@ async fn choose(cassette: &Cassette, chosen: &Groups) -> Result<BTreeMap<String,
     }
 }
 
-/// Commits each group's offsets, and reads them back.
-pub(super) async fn commit(cluster: &Cluster, groups: &BTreeMap<String, Offsets>) -> Result<()> {
-    for (id, offsets) in groups {
-        let wanted = offsets.iter().map(|(partition, GroupPosition { offset, metadata })| {
-            (partition.clone(), Committed { offset: *offset, metadata: metadata.clone() })
-        });
-        let (wanted, mut group) = (wanted.collect(), Group::new(cluster, id));
-        group.commit(&wanted).await?;
-        let stored = group.offsets().await?;
-        if let Some((partition, committed)) =
-            wanted.iter().find(|(partition, committed)| stored.get(partition) != Some(committed))
-        {
-            return Err(Error::failed(format_args!(
-                "the group {id} is not at offset {} of {partition} after the commit",
-                committed.offset
-            ))
-            .hint("stop whatever else commits for it"));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(offsets: &[i64]) -> Positions {
+        let committed = |offset: &i64| Committed { offset: *offset, metadata: String::new() };
+        (0..).map(|index| TopicPartition::new("t", index)).zip(offsets.iter().map(committed)).collect()
+    }
+
+    /// The cassette puts the group at 40 and 50.
+    fn plan(current: &[i64], in_place: Range<i64>) -> GroupPlan {
+        let wanted = at(&[40, 50]).into_iter();
+        let wanted = wanted.map(|(own, Committed { offset, metadata })| (own, GroupPosition { offset, metadata }));
+        GroupPlan::new("g".to_owned(), wanted.collect(), &at(current), |_| in_place.clone())
+    }
+
+    fn numbers(offsets: &Offsets) -> Vec<i64> {
+        offsets.values().map(|position| position.offset).collect()
+    }
+
+    #[test]
+    fn a_group_moves_forward_and_never_back() {
+        assert_eq!(numbers(&plan(&[], 0..0).offsets), [40, 50]);
+        assert_eq!(numbers(&plan(&[40, 10], 0..100).offsets), [40, 50]);
+        assert!(plan(&[100, 10], 0..100).offsets.is_empty());
+        assert_eq!(numbers(&plan(&[41], 0..100).offsets), [50]);
+    }
+
+    #[test]
+    fn an_offset_outside_the_restored_records_is_replaced() {
+        for in_place in [0..0, 0..60] {
+            let plan = plan(&[90], in_place);
+            assert_eq!(numbers(&plan.without_rewinding(&at(&[90]))), [40, 50]);
         }
     }
-    Ok(())
+
+    #[test]
+    fn a_group_that_moves_during_the_restore_is_left_alone() {
+        assert!(plan(&[90], 0..0).without_rewinding(&at(&[91, 3])).is_empty());
+    }
 }

@@ -1,34 +1,41 @@
 //! Brings a cassette's topics and consumer groups back, exactly.
 //!
-//! A restore is its targets' only writer and starts at offset 0, so a record's new offset is the number of records
-//! before it. Resuming, the groups' offsets and the comparison all rest on that.
+//! A restore is its targets' only writer and fills each partition from empty. So a record's new offset is the
+//! partition's *base*, the offset at which it was empty, plus the number of records before it. Resuming, the groups'
+//! offsets and the comparison all rely on that.
 
 mod compare;
 mod groups;
-mod plan;
-mod progress;
+mod resume;
+mod scan;
 mod settings;
+mod topics;
+mod window;
 
 use std::collections::BTreeMap;
 
 pub use self::compare::compare;
-pub use self::groups::Groups;
-pub use self::plan::{Restoration, TopicPlan};
-use crate::batch::TopicPartition;
-use crate::kafka::Ack;
-use crate::pipeline::{Ending, Job, Outcome, Sink, Source, Timestamps, TopicMap};
-use crate::{Error, Result};
+use self::groups::GroupPlan;
+pub use self::groups::{Groups, Offsets};
+use self::resume::Progress;
+pub use self::settings::RaisedRetention;
+pub use self::topics::TopicPlan;
+use crate::batch::{Loss, TopicPartition};
+use crate::cassette::Cassette;
+use crate::kafka::{Ack, Cluster};
+use crate::pipeline::{Ending, Job, Outcome, Sink, Source, Timestamps, TopicMap, Window};
+use crate::{Error, ErrorKind, Parameter, Result};
 
 /// How to restore.
 #[derive(Clone, Debug, Default)]
 pub struct RestoreOptions {
     /// New names. A topic that it does not cover keeps its own.
     pub map: TopicMap,
-    /// Only the first so many records, partition after partition.
-    pub max_records: Option<u64>,
+    /// Which records. Its start does not apply to a compacted topic, unless that is the only topic.
+    pub window: Window,
     /// Whose offsets to bring back.
     pub groups: Groups,
-    /// Settings for the topics that are created, which beat the recorded ones.
+    /// Settings for the topics that are created, which beat the recorded ones. A key may be `TOPIC:KEY`.
     pub topic_config: BTreeMap<String, String>,
     /// Without a factor, the broker's default.
     pub replication_factor: Option<i16>,
@@ -36,44 +43,79 @@ pub struct RestoreOptions {
     pub resume: bool,
 }
 
+/// A restore that has passed its checks, and has changed nothing yet.
+pub struct Restoration {
+    /// What becomes of each of the cassette's topics, in its order.
+    pub topics: Vec<TopicPlan>,
+    cluster: Cluster,
+    groups: Vec<GroupPlan>,
+    progress: Progress,
+    losses: Vec<(TopicPartition, Loss)>,
+}
+
 impl Restoration {
-    /// Creates the topics, sends what they lack, and only then puts their settings and the groups' offsets in place.
-    pub async fn run(&self, job: &Job) -> Result<Outcome> {
-        job.counters.expect_records(Some(self.remaining.stats().records));
-        let resumable = |error: Error| error.hint("once that is mended, run the same restore with --resume");
-        self.losses.iter().for_each(|(partition, loss)| job.report_loss(partition, loss.clone()));
-        let complete = self.send(job).await.map_err(resumable)?;
-        let outcome = job.outcome(!complete);
-        if complete {
-            for topic in self.topics.iter().filter(|topic| !topic.deferred.is_empty()) {
-                self.cluster.alter_topic(&topic.target.name, &topic.deferred, false).await.map_err(resumable)?;
-            }
-            groups::commit(&self.cluster, &self.groups).await.map_err(resumable)?;
-        } else {
-            tracing::warn!("run the same restore with --resume to finish it");
-        }
-        Ok(outcome)
+    /// Checks the cluster against a cassette, which must not have been cut to the options' window.
+    pub async fn prepare(cluster: &Cluster, cassette: Cassette, options: &RestoreOptions) -> Result<Self> {
+        let cassette = window::cut(cassette, &options.window).await?;
+        let names = topics::target_names(&cassette, &options.map)?;
+        let existing = topics::find_targets(cluster, &cassette, &names).await?;
+        let progress = Progress::find(cluster, &cassette, &existing, options.resume).await?;
+        let groups = groups::plan(cluster, &cassette, &names, &progress, &options.groups).await?;
+        let topics = topics::plan(cluster, &cassette, &progress.remaining, names, existing, options).await?;
+        Ok(Self { topics, cluster: cluster.clone(), groups, progress, losses: cassette.losses() })
     }
 
-    /// Says whether it came to the end.
-    async fn send(&self, job: &Job) -> Result<bool> {
-        let mut expected_offsets = self.ends.clone();
+    /// How many records an earlier run has restored already.
+    pub fn records_in_place(&self) -> u64 {
+        self.progress.records_in_place()
+    }
+
+    /// Each group's id, with the offsets that will be committed for it.
+    pub fn groups(&self) -> impl Iterator<Item = (&str, &Offsets)> {
+        self.groups.iter().map(|group| (group.id.as_str(), &group.offsets))
+    }
+
+    /// Creates the topics, sends what they lack, and only then puts their settings and the groups' offsets in place.
+    pub async fn run(&self, job: &Job) -> Result<Outcome> {
+        job.counters.expect_records(Some(self.progress.remaining.stats().records));
+        self.losses.iter().for_each(|(partition, loss)| job.report_loss(partition, loss.clone()));
+        if self.send(job).await.map_err(resumable)? != Ending::Complete {
+            tracing::warn!("resume the restore to finish it");
+            return Ok(job.outcome(true));
+        }
+        let report = |outcome: Result<()>| outcome.unwrap_or_else(|error| job.report_failure(resumable(error)));
+        for topic in self.topics.iter().filter(|topic| !topic.deferred.is_empty()) {
+            report(self.cluster.alter_topic(&topic.target.name, &topic.deferred, false).await);
+        }
+        for group in &self.groups {
+            report(group.commit(&self.cluster).await);
+        }
+        Ok(job.outcome(false))
+    }
+
+    async fn send(&self, job: &Job) -> Result<Ending> {
+        let mut expected_offsets = self.progress.ends().collect();
         let check = move |ack: &Ack<'_>| check_offset(ack, &mut expected_offsets);
         let targets = self.topics.iter().map(|topic| topic.target.clone()).collect();
         let routes = self.topics.iter().map(|topic| topic.source.clone()).zip(0..);
         let mut sink = Sink::of_targets(&self.cluster, targets, routes, Timestamps::Original, job, check).await?;
-        Ok(sink.copy(Source::interleaved(&self.remaining, None, job), Ok).await? == Ending::Complete)
+        sink.copy(Source::interleaved(&self.progress.remaining, None, job), Ok).await
+    }
+}
+
+fn resumable(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Conflict => error,
+        _ => error.hint_with("once that is fixed, finish the same restore", Parameter::Resume),
     }
 }
 
 fn check_offset(ack: &Ack<'_>, expected_offsets: &mut BTreeMap<TopicPartition, i64>) -> Result<()> {
     let expected = expected_offsets.entry(ack.partition.clone()).or_default();
     if let Some(offset) = ack.offset.filter(|offset| offset != expected) {
-        return Err(Error::failed(format_args!(
-            "{}: records meant for offset {expected} were stored at {offset}, so something else is writing there; \
-             stop it and delete the topic",
-            ack.partition
-        )));
+        let cause =
+            format!("records meant for offset {expected} were stored at {offset}, so something else writes there");
+        return Err(resume::start_afresh(Error::new(ErrorKind::Conflict, cause).at(ack.partition).hint("stop it")));
     }
     *expected += i64::from(ack.records);
     Ok(())

@@ -5,6 +5,7 @@ mod faults;
 mod refusals;
 mod restoring;
 mod sharing;
+mod targets;
 mod upkeep;
 
 use crate::support::*;

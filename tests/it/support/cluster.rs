@@ -41,10 +41,15 @@ impl Kafka {
 ///
 /// Topics have three replicas. Broker 1 is the only controller, so stop 2 or 3.
 pub fn three_brokers() -> OwnCluster {
-    static CLUSTER: LazyLock<Mutex<Brokers>> = LazyLock::new(|| Mutex::new(Brokers::start(3)));
+    static CLUSTER: LazyLock<Mutex<Brokers>> = LazyLock::new(|| Mutex::new(Brokers::start(3, &[])));
     let cluster = OwnCluster(lock(&CLUSTER));
     (1..=3).for_each(|broker| cluster.up(broker));
     cluster
+}
+
+/// A new cluster of one, until it is dropped. `variables` are those of `tools/kafka`.
+pub fn one_broker(variables: &[(&str, &str)]) -> impl Deref<Target = Kafka> + use<> {
+    Brokers::start(1, variables)
 }
 
 /// A cluster whose brokers a test may stop.
@@ -80,11 +85,20 @@ struct Brokers {
     _keeper: Child,
 }
 
+impl Deref for Brokers {
+    type Target = Kafka;
+
+    fn deref(&self) -> &Kafka {
+        &self.kafka
+    }
+}
+
 impl Brokers {
-    fn start(count: u32) -> Self {
+    fn start(count: u32, variables: &[(&str, &str)]) -> Self {
         let mut keeper = Command::new(project_path("tools/kafka"))
             .args(["run", "--nodes", &count.to_string(), "sh", "-c", "printenv KAFKA_PLAINTEXT KAFKA_DIR; cat"])
             .env("KAFKA_SETTINGS", "broker.heartbeat.interval.ms=500\nbroker.session.timeout.ms=4000")
+            .envs(variables.iter().copied())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()

@@ -26,7 +26,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use cassette::{Cassette, EXACTLY};
-pub use cluster::{Kafka, kafka, three_brokers};
+pub use cluster::{Kafka, kafka, one_broker, three_brokers};
 pub use command::{Finished, Ktape, Running, ktape};
 pub use fault::{Fault, Gate, Rules};
 pub use folder::{Folder, files_under};

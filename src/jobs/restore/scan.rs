@@ -1,0 +1,81 @@
+//! Reads a topic's records ahead of the restore, where the cassette's figures cannot tell if its target takes them.
+
+use futures::TryStreamExt;
+
+use crate::batch::{Chunk, MAX_BATCH_BYTES, Requirements, fit};
+use crate::cassette::{Cassette, RecordedTopic};
+use crate::kafka::Settings;
+use crate::pipeline::{Job, Source, Target, Timestamps};
+use crate::{At, Error, Result};
+
+const AGE_LIMITS: [&str; 2] = ["message.timestamp.before.max.ms", "message.timestamp.difference.max.ms"];
+
+/// What a target would not take.
+#[derive(Debug, Default)]
+pub(super) struct Findings {
+    /// The first record that has no key, if the target is compacted.
+    pub keyless: Option<Error>,
+    /// The first record that is too large even alone.
+    pub too_large: Option<Error>,
+    /// A limit on batches under which every such record fits.
+    pub needed_bytes: usize,
+    /// The earliest timestamp, which the cassette's figures may miss inside a compressed batch.
+    pub earliest_ms: Option<i64>,
+}
+
+/// `template` is any cassette that the topic could belong to.
+pub(super) async fn scan(
+    template: &Cassette,
+    topic: &RecordedTopic,
+    target: &Target,
+    settings: &Settings,
+) -> Result<Findings> {
+    let (requirements, recorded) = (target.requirements(settings, Timestamps::Original), &topic.description.settings);
+    // A batch that is compressed again may come out larger than it was.
+    let is_rebuilt = recorded.get("message.timestamp.type") == Some("LogAppendTime");
+    let largest_bytes = topic.stats().largest_batch_bytes.saturating_mul(if is_rebuilt { 2 } else { 1 });
+    let changes_codec =
+        requirements.codec.is_some() && recorded.get("compression.type") != target.config.get("compression.type");
+    let limits_age = AGE_LIMITS.iter().any(|name| target.config.number(name).is_some_and(|limit| limit < i64::MAX));
+    if !(requirements.keys || limits_age || changes_codec || largest_bytes > requirements.max_batch_bytes as u64) {
+        return Ok(Findings::default());
+    }
+    let mut alone = template.clone();
+    alone.topics = vec![topic.clone()];
+    let findings = Source::in_order(&alone, None, &Job::default()).through(move |chunk| examine(chunk, requirements));
+    findings.try_fold(Findings::default(), |all, next| async { Ok(all.and(next)) }).await
+}
+
+fn examine(Chunk { partition, batches, .. }: Chunk, requirements: Requirements) -> Result<Findings> {
+    let (mut found, any_key) = (Findings::default(), Requirements { keys: false, ..requirements });
+    for batch in batches {
+        for record in batch.unpack().at(&partition)?.records() {
+            let record = record.at(&partition)?;
+            if found.keyless.is_none() {
+                found.keyless =
+                    requirements.check(&record).at(format_args!("{partition}: offset {}", record.offset)).err();
+            }
+            if record.timestamp_ms >= 0 {
+                found.earliest_ms = Some(found.earliest_ms.unwrap_or(i64::MAX).min(record.timestamp_ms));
+            }
+        }
+        if let Err(error) = fit(batch.clone(), &any_key, &mut Vec::new()) {
+            let mut whole = Vec::new();
+            fit(batch, &Requirements { max_batch_bytes: MAX_BATCH_BYTES, ..any_key }, &mut whole).at(&partition)?;
+            found.too_large.get_or_insert(error.at(&partition));
+            found.needed_bytes = whole.iter().fold(found.needed_bytes, |most, batch| most.max(batch.size()));
+        }
+    }
+    Ok(found)
+}
+
+impl Findings {
+    fn and(self, later: Self) -> Self {
+        Self {
+            keyless: self.keyless.or(later.keyless),
+            too_large: self.too_large.or(later.too_large),
+            needed_bytes: self.needed_bytes.max(later.needed_bytes),
+            earliest_ms: self.earliest_ms.into_iter().chain(later.earliest_ms).min(),
+        }
+    }
+}

@@ -1,0 +1,287 @@
+//! Plans each target topic, and has the cluster validate every change before any is made.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::RestoreOptions;
+use super::scan::{Findings, scan};
+use super::settings::{self, Changes, FinalSettings, Overrides, RaisedRetention};
+use crate::batch::now_ms;
+use crate::cassette::{Cassette, RecordedTopic, Stats};
+use crate::kafka::{Cluster, NewTopic};
+use crate::pipeline::{Target, Timestamps, TopicMap, check_named_topics, settings_for};
+use crate::{At, Error, ErrorKind, Parameter, Result, TopicConfig};
+
+const PARTITIONS_AT_ONCE: usize = 16;
+
+/// What becomes of one topic.
+#[derive(Clone, Debug)]
+pub struct TopicPlan {
+    /// Its name on the cassette.
+    pub source: String,
+    /// Where it goes, with the settings in force while it is filled.
+    pub target: Target,
+    /// How many records it will have.
+    pub records: u64,
+    /// The settings that it ends up with, if the restore sets them.
+    pub settings: BTreeMap<String, String>,
+    /// The settings to put in force at the end. No value means the broker's default.
+    pub deferred: BTreeMap<String, Option<String>>,
+    /// Where its retention is longer than the recorded one.
+    pub raised: Vec<RaisedRetention>,
+    /// With a raised retention, about how much of it the source no longer kept when it was last recorded.
+    pub expired_bytes: u64,
+}
+
+/// The targets' names, in the order of the cassette's topics.
+pub(super) fn target_names(cassette: &Cassette, map: &TopicMap) -> Result<Vec<Arc<str>>> {
+    map.check(|name| cassette.topic(name).is_some())?;
+    let mut taken = BTreeMap::new();
+    let names = cassette.topics.iter().map(|topic| {
+        let old = &topic.description.name;
+        let new: Arc<str> = map.rename(old).unwrap_or_else(|| old.clone()).into();
+        match taken.insert(Arc::clone(&new), old) {
+            Some(other) => Err(Error::usage(format_args!("both {other} and {old} would go to {new}"))
+                .hint_with("give each a name of its own", Parameter::TopicMap)),
+            None => Ok(new),
+        }
+    });
+    names.collect()
+}
+
+/// The target of each of the cassette's topics, if it exists.
+pub(super) async fn find_targets(
+    cluster: &Cluster,
+    cassette: &Cassette,
+    names: &[Arc<str>],
+) -> Result<Vec<Option<Target>>> {
+    let mut found = Target::find(cluster, names).await?;
+    let targets = cassette.topics.iter().zip(names).map(|(topic, name)| match found.remove(name) {
+        Some(Target { partitions, .. }) if partitions < topic.description.partitions => {
+            let (source, needed) = (&topic.description.name, topic.description.partitions);
+            Err(Error::failed(format_args!("{name} has too few partitions: {partitions}, and {source} had {needed}"))
+                .hint_with("choose another topic", Parameter::TopicMap)
+                .hint("or, if it is empty, add partitions to it"))
+        }
+        target => Ok(target),
+    });
+    targets.collect()
+}
+
+/// `remaining` is what the `existing` targets lack of the cassette.
+pub(super) async fn plan(
+    cluster: &Cluster,
+    cassette: &Cassette,
+    remaining: &Cassette,
+    names: Vec<Arc<str>>,
+    existing: Vec<Option<Target>>,
+    options: &RestoreOptions,
+) -> Result<Vec<TopicPlan>> {
+    check_named_topics(&options.topic_config, &names)?;
+    // Without the targets' settings, nothing would show that retention deletes what is restored.
+    let mut errors = cluster.topic_configs(&names).await?.into_iter().filter_map(Result::err);
+    errors.find(|error| error.kind() == ErrorKind::Denied).map_or(Ok(()), Err)?;
+
+    let missing = cassette.topics.iter().zip(&names).zip(&existing).filter(|(_, target)| target.is_none());
+    let mut drafts: Vec<_> = missing.map(|((topic, name), _)| TopicDraft::new(topic, name, options)).collect();
+    settle(cluster, &mut drafts).await?;
+    let (mut drafts, mut plans, mut template) = (drafts.into_iter(), Vec::new(), cassette.clone());
+    template.topics.clear();
+    for ((topic, rest), target) in cassette.topics.iter().zip(&remaining.topics).zip(existing) {
+        if let Some(target) = target {
+            let found = scan(&template, rest, &target, cluster.settings()).await?;
+            plans.push(plan_existing(topic, rest, target, found, options)?);
+        } else if let Some(draft) = drafts.next() {
+            let found = scan(&template, topic, &draft.target(), cluster.settings()).await?;
+            plans.push(draft.into_plan(cluster, found).await?);
+        }
+    }
+    validate(cluster, &plans).await?;
+    plans.iter().filter_map(|plan| plan.target.note_on_checks()).for_each(|note| tracing::warn!("{note}"));
+    Ok(plans)
+}
+
+/// A topic to create, while its settings are being worked out.
+struct TopicDraft<'a> {
+    topic: &'a RecordedTopic,
+    name: Arc<str>,
+    replication_factor: Option<i16>,
+    settings: FinalSettings,
+    /// Its effective settings, once the cluster has accepted them.
+    config: Option<TopicConfig>,
+}
+
+/// Finds settings for each new topic that the cluster accepts.
+async fn settle(cluster: &Cluster, drafts: &mut [TopicDraft<'_>]) -> Result<()> {
+    // The first topic's answer tells the cluster's defaults, which saves asking twice for each of the others.
+    let (first, others) = drafts.split_at_mut(drafts.len().min(1));
+    let mut defaults = Overrides::new();
+    for drafts in [first, others] {
+        while drafts.iter().any(|draft| draft.config.is_none()) {
+            let mut open: Vec<_> = drafts.iter_mut().filter(|draft| draft.config.is_none()).collect();
+            open.iter_mut().for_each(|draft| _ = draft.settings.inherit(&draft.topic.description.settings, &defaults));
+            let trials: Vec<_> = open.iter().map(|draft| draft.new_topic()).collect();
+            for (draft, outcome) in open.into_iter().zip(cluster.validate_settings(&trials).await?) {
+                match outcome {
+                    Ok((_, config)) => draft.accepted(config, &mut defaults),
+                    Err(error) => draft.rejected(error)?,
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+impl<'a> TopicDraft<'a> {
+    fn new(topic: &'a RecordedTopic, name: &Arc<str>, options: &RestoreOptions) -> Self {
+        let settings = FinalSettings::new(&topic.description.settings, settings_for(&options.topic_config, name));
+        Self { topic, name: Arc::clone(name), replication_factor: options.replication_factor, settings, config: None }
+    }
+
+    fn new_topic(&self) -> NewTopic {
+        NewTopic {
+            name: Arc::clone(&self.name),
+            partitions: Some(self.topic.description.partitions),
+            replication_factor: self.replication_factor,
+            config: self.settings.overrides.clone(),
+            exclusive: true,
+        }
+    }
+
+    fn target(&self) -> Target {
+        let (name, partitions) = (Arc::clone(&self.name), self.topic.description.partitions);
+        let config = self.config.clone().unwrap_or_default();
+        Target { name, id: None, partitions, config, to_create: Some(self.new_topic()) }
+    }
+
+    fn accepted(&mut self, config: TopicConfig, defaults: &mut Overrides) {
+        defaults.extend(config.values.clone().into_iter().filter(|(name, _)| !config.overridden.contains(name)));
+        if !self.settings.inherit(&self.topic.description.settings, defaults) {
+            self.config = Some(config);
+        }
+    }
+
+    fn rejected(&mut self, error: Error) -> Result<()> {
+        let Some(setting) = self.settings.named_in(error.cause()) else { return Err(error) };
+        if self.settings.give_way(&setting, error.cause()) {
+            return Ok(());
+        }
+        Err(error.hint_with("choose a value", Parameter::TopicConfig(format!("{}:{setting}=VALUE", self.name))))
+    }
+
+    async fn into_plan(mut self, cluster: &Cluster, found: Findings) -> Result<TopicPlan> {
+        let (mut target, records, now_ms) = (self.target(), self.topic.stats(), now_ms());
+        let raising =
+            self.settings.raise_retention(&mut target.config, &records, largest_partition_bytes(self.topic), now_ms);
+        let raised = raising.or_else(|refusals| target.refuse(refusals).map(|()| Vec::new()))?;
+        let interim = settings::interim(&target.config, &with_earliest(records, &found), &found, now_ms);
+        let FinalSettings { overrides, left_out, .. } = self.settings;
+        let deferred = interim.keys().map(|name| (name.clone(), overrides.get(name).cloned())).collect();
+        target
+            .to_create
+            .iter_mut()
+            .for_each(|new| new.config = overrides.clone().into_iter().chain(interim.clone()).collect());
+        target.config.values.extend(interim);
+        let limit_bytes = target.requirements(cluster.settings(), Timestamps::Original).max_batch_bytes;
+        found.too_large.filter(|_| found.needed_bytes > limit_bytes).map_or(Ok(()), Err)?;
+
+        let changed = left_out.iter().map(|name| {
+            let old = self.topic.description.settings.get(name).unwrap_or_default();
+            overrides.get(name).map_or(format!("{name}={old}"), |new| format!("{name}={old} (it gets {new})"))
+        });
+        if !left_out.is_empty() {
+            let changed = changed.collect::<Vec<_>>().join(", ");
+            tracing::warn!("{} does not get these settings of the old cluster: {changed}", self.name);
+        }
+        let expired_bytes = if raised.is_empty() { 0 } else { expired_bytes(self.topic, now_ms).await? };
+        Ok(TopicPlan { settings: overrides, deferred, raised, expired_bytes, ..TopicPlan::new(self.topic, target) })
+    }
+}
+
+impl TopicPlan {
+    fn new(topic: &RecordedTopic, target: Target) -> Self {
+        let (source, records) = (topic.description.name.clone(), topic.stats().records);
+        let (settings, deferred) = (Overrides::new(), Changes::new());
+        Self { source, target, records, settings, deferred, raised: Vec::new(), expired_bytes: 0 }
+    }
+}
+
+/// An existing topic keeps its settings, so it must take and keep the `rest` of the records as it is.
+fn plan_existing(
+    topic: &RecordedTopic,
+    rest: &RecordedTopic,
+    target: Target,
+    found: Findings,
+    options: &RestoreOptions,
+) -> Result<TopicPlan> {
+    let (name, config, recorded) = (&target.name, &target.config, &topic.description.settings);
+    target.refuse(config.timestamp_refusals(&with_earliest(rest.stats(), &found), now_ms()))?;
+    target.refuse(config.retention_refusals(&rest.stats(), largest_partition_bytes(rest), now_ms()))?;
+    found.keyless.or(found.too_large).map_or(Ok(()), Err).at(format_args!("cannot restore to {name}"))?;
+
+    let explicit = settings_for(&options.topic_config, name);
+    let deferred = settings::still_owed(config, recorded, &explicit);
+    let is_ignored = |(setting, value): (&String, &String)| config.get(setting) != Some(value);
+    let loses_compaction = recorded.has_policy("compact") && !config.has_policy("compact");
+    if deferred.is_empty() && (loses_compaction || explicit.iter().any(is_ignored)) {
+        let example = if loses_compaction { ", and is not compacted as the recorded topic was" } else { "" };
+        tracing::warn!("{name} exists, so it keeps its own settings{example}");
+    }
+    if target.partitions > topic.description.partitions {
+        tracing::warn!("{name} has more partitions than were recorded, so new records' keys will hash differently");
+    }
+    let settings = deferred.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))).collect();
+    Ok(TopicPlan { settings, deferred, ..TopicPlan::new(topic, target) })
+}
+
+/// Validates the final changes, and the creations as far as they differ from what [`settle`] has tried.
+async fn validate(cluster: &Cluster, plans: &[TopicPlan]) -> Result<()> {
+    let mut sizes = BTreeSet::from([1]);
+    let untried = plans.iter().filter(|plan| plan.target.to_create.is_some());
+    let untried: Vec<_> = untried
+        .filter(|plan| sizes.insert(plan.target.partitions) || !plan.deferred.is_empty() || !plan.raised.is_empty())
+        .collect();
+    let creations: Vec<_> = untried.iter().filter_map(|plan| plan.target.to_create.clone()).collect();
+    for (plan, outcome) in untried.iter().zip(cluster.validate_creation(&creations).await?) {
+        let Err(mut error) = outcome else { continue };
+        if let Some(RaisedRetention { setting, to, .. }) = plan.raised.first() {
+            error = error
+                .hint(format_args!("it needs {setting}={to} to keep all its records"))
+                .hint_with("leave the oldest out", Parameter::From);
+        }
+        if !plan.deferred.is_empty() {
+            let relaxed =
+                plan.deferred.keys().map(|name| format!("{name}={}", plan.target.config.get(name).unwrap_or_default()));
+            error = error.hint(format_args!("while it is filled, it needs {}", relaxed.collect::<Vec<_>>().join(", ")));
+        }
+        return Err(error);
+    }
+    for plan in plans.iter().filter(|plan| !plan.deferred.is_empty()) {
+        cluster.alter_topic(&plan.target.name, &plan.deferred, true).await?;
+    }
+    Ok(())
+}
+
+fn with_earliest(records: Stats, found: &Findings) -> Stats {
+    Stats { earliest_ms: found.earliest_ms.or(records.earliest_ms), ..records }
+}
+
+fn largest_partition_bytes(topic: &RecordedTopic) -> u64 {
+    topic.partitions.iter().map(|partition| partition.stats().bytes).max().unwrap_or(0)
+}
+
+/// How much of a topic lay beyond its own retention at its latest record.
+async fn expired_bytes(topic: &RecordedTopic, now_ms: i64) -> Result<u64> {
+    let limit = |setting| topic.description.settings.number(setting).filter(|limit| *limit >= 0);
+    let last_ms = topic.stats().latest_ms.unwrap_or(0).min(now_ms);
+    let (kept_from_ms, kept_bytes) =
+        (limit("retention.ms").map(|period_ms| last_ms - period_ms), limit("retention.bytes"));
+    let each = stream::iter(topic.partitions.clone()).map(|own| async move {
+        let by_size = kept_bytes.map_or(0, |kept| own.stats().bytes.saturating_sub(kept.unsigned_abs()));
+        let Some(time_ms) = kept_from_ms else { return Ok(by_size) };
+        Ok::<_, Error>(own.narrowed(0..own.offset_at_time(time_ms).await?).await?.stats().bytes.max(by_size))
+    });
+    each.buffered(PARTITIONS_AT_ONCE).try_fold(0, |sum: u64, bytes| async move { Ok(sum.saturating_add(bytes)) }).await
+}
