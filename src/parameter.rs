@@ -11,22 +11,40 @@ pub enum Parameter {
     ApplicationId,
     /// The brokers to start from.
     BootstrapServers,
+    /// The cassette to read or write.
+    Cassette,
+    /// Deleting the counts of this application.
+    CountReset(String),
     /// Creating a missing topic.
     CreateTopic,
+    /// The sound device.
+    Device,
     /// How raw samples are encoded.
     Encoding,
     /// The topics to leave out.
     Exclude,
+    /// Waiting for more records at the end.
+    Follow,
+    /// Permission to replace a file.
+    Force,
     /// The format of the input or the output.
     Format(&'static str),
     /// The start of the window.
     From,
+    /// A window that starts at this offset.
+    FromOffset(i64),
     /// A consumer group to restore.
     Group,
     /// The secret keys of an encrypted cassette.
     Identity,
+    /// Importing the records' values, joined, as an audio file.
+    ImportRaw,
     /// The topics to choose.
     Include,
+    /// The word count's input topic.
+    Input,
+    /// The key of the records.
+    Key,
     /// The longest silence in playback.
     MaxGap,
     /// The partitions to choose.
@@ -35,10 +53,16 @@ pub enum Parameter {
     Resume,
     /// Skipping what cannot be read.
     SkipDamaged,
+    /// The word count's rule for what a word is.
+    Split(String),
+    /// Continuing from the counts of Kafka Streams.
+    TakeOver,
     /// A setting of a new topic, as `KEY=VALUE`.
     TopicConfig(String),
     /// New names for topics.
     TopicMap,
     /// The end of the window.
     Until,
+    /// A window that ends before this offset.
+    UntilOffset(i64),
 }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::device::{Captured, Microphone};
-use super::stream::{Address, Sender};
-use super::{Format, Meter, Report};
+use super::stream::{StreamAddress, StreamWriter};
+use super::{Format, Meter, SoundReport};
 use crate::Result;
 use crate::batch::now_ms;
 use crate::pipeline::{Destination, Job};
@@ -26,7 +26,7 @@ pub struct CaptureOptions {
 pub struct Capture {
     microphone: Microphone,
     captured: Captured,
-    sender: Sender,
+    writer: StreamWriter,
     options: CaptureOptions,
     meter: Meter,
     job: Job,
@@ -40,19 +40,19 @@ impl Capture {
         options: CaptureOptions,
         job: &Job,
     ) -> Result<Self> {
-        Self::open_at(destination, Address { key, ..Address::default() }, options, job).await
+        Self::open_at(destination, StreamAddress { key, ..StreamAddress::default() }, options, job).await
     }
 
     pub(super) async fn open_at(
         destination: &Destination,
-        address: Address,
+        address: StreamAddress,
         options: CaptureOptions,
         job: &Job,
     ) -> Result<Self> {
         let (CaptureOptions { device, format, chunk, duration }, meter) = (&options, Meter::default());
         let (microphone, captured) = Microphone::open(device.as_deref(), *format, *chunk, *duration, &meter).await?;
-        let sender = Sender::open(destination, address, *format, *chunk, job).await?;
-        Ok(Self { microphone, captured, sender, options, meter, job: job.clone() })
+        let writer = StreamWriter::open(destination, address, *format, *chunk, job).await?;
+        Ok(Self { microphone, captured, writer, options, meter, job: job.clone() })
     }
 
     /// The microphone's name.
@@ -66,34 +66,34 @@ impl Capture {
     }
 
     /// Captures to the end. Whatever ends it, all that was captured is sent.
-    pub async fn run(self) -> Result<Report> {
-        let Self { microphone, captured, mut sender, options, meter, job } = self;
-        let (heard, sent) = tokio::join!(microphone.run_until(job.stop.cancelled()), forward(captured, &mut sender));
-        let (length, lost) = (sender.length(), sender.lost());
-        sender.close().await.and(sent)?;
+    pub async fn run(self) -> Result<SoundReport> {
+        let Self { microphone, captured, mut writer, options, meter, job } = self;
+        let (heard, sent) = tokio::join!(microphone.run_until(job.stop.cancelled()), forward(captured, &mut writer));
+        let (length, lost) = (writer.length(), writer.lost());
+        writer.close().await.and(sent)?;
         heard.map_err(|error| error.hint(format_args!("the {:.3} s before that were saved", length.as_secs_f64())))?;
 
         let outcome = job.outcome(options.duration.is_some());
         if meter.peak() == 0.0 {
             tracing::warn!("the microphone gave only silence; is it muted?");
         }
-        Ok(Report { outcome, format: options.format, length, lost, repairs: None })
+        Ok(SoundReport { outcome, format: options.format, length, lost, repairs: None })
     }
 }
 
-async fn forward(mut captured: Captured, sender: &mut Sender) -> Result<()> {
+async fn forward(mut captured: Captured, writer: &mut StreamWriter) -> Result<()> {
     while let Some(piece) = captured.next().await {
         if piece.lost_frames > 0 {
-            sender.push(piece.timestamp_ms).await?;
-            sender.skip(piece.lost_frames);
+            writer.push(piece.timestamp_ms).await?;
+            writer.skip(piece.lost_frames);
         }
-        sender.append(&piece.pcm);
-        while sender.has_chunk() {
-            sender.push(piece.timestamp_ms).await?;
+        writer.append(&piece.pcm);
+        while writer.has_chunk() {
+            writer.push(piece.timestamp_ms).await?;
         }
         if captured.is_caught_up() {
-            sender.dispatch().await?;
+            writer.dispatch().await?;
         }
     }
-    sender.push(now_ms()).await
+    writer.push(now_ms()).await
 }

@@ -8,7 +8,7 @@ use crate::{Error, Result};
 
 /// What the bits of a sample mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum SampleKind {
     Signed,
     Unsigned,
     Float,
@@ -19,20 +19,20 @@ pub(super) enum Kind {
 /// A sample's layout, under the name that ffmpeg gives it: `s16le`, `u8`, `f32be`, `mulaw`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Encoding {
-    kind: Kind,
+    kind: SampleKind,
     bytes: usize,
     big_endian: bool,
 }
 
 impl Encoding {
-    pub(super) const S16LE: Self = Self { kind: Kind::Signed, bytes: 2, big_endian: false };
+    pub(super) const S16LE: Self = Self { kind: SampleKind::Signed, bytes: 2, big_endian: false };
 
     /// The encoding with these traits, if there is one.
-    pub(super) fn new(kind: Kind, bytes: usize, big_endian: bool) -> Option<Self> {
+    pub(super) fn new(kind: SampleKind, bytes: usize, big_endian: bool) -> Option<Self> {
         let exists = match kind {
-            Kind::Signed | Kind::Unsigned => (1..=4).contains(&bytes),
-            Kind::Float => bytes == 4 || bytes == 8,
-            Kind::MuLaw | Kind::ALaw => bytes == 1,
+            SampleKind::Signed | SampleKind::Unsigned => (1..=4).contains(&bytes),
+            SampleKind::Float => bytes == 4 || bytes == 8,
+            SampleKind::MuLaw | SampleKind::ALaw => bytes == 1,
         };
         exists.then_some(Self { kind, bytes, big_endian: big_endian && bytes > 1 })
     }
@@ -45,22 +45,23 @@ impl Encoding {
     /// The encoding in which a WAV file holds the same samples.
     pub(super) fn in_wav(self) -> Self {
         let kind = match (self.kind, self.bytes) {
-            (Kind::Signed, 1) => Kind::Unsigned,
-            (Kind::Unsigned, 2..) => Kind::Signed,
+            (SampleKind::Signed, 1) => SampleKind::Unsigned,
+            (SampleKind::Unsigned, 2..) => SampleKind::Signed,
             (kind, _) => kind,
         };
         Self { kind, big_endian: false, ..self }
     }
 
     fn all() -> impl Iterator<Item = Self> {
-        let kinds = [Kind::Signed, Kind::Unsigned, Kind::Float, Kind::MuLaw, Kind::ALaw].into_iter();
+        let kinds = [SampleKind::Signed, SampleKind::Unsigned, SampleKind::Float, SampleKind::MuLaw, SampleKind::ALaw]
+            .into_iter();
         let little = kinds.flat_map(|kind| (1..=8).filter_map(move |bytes| Self::new(kind, bytes, false)));
         little
             .flat_map(|little| [Some(little), (little.bytes > 1).then_some(Self { big_endian: true, ..little })])
             .flatten()
     }
 
-    pub(super) fn kind(self) -> Kind {
+    pub(super) fn kind(self) -> SampleKind {
         self.kind
     }
 
@@ -74,12 +75,12 @@ impl Encoding {
         pcm.chunks_exact(self.bytes).map(move |bytes| {
             let word = if self.big_endian { bytes.iter().fold(0, shift_in) } else { bytes.iter().rfold(0, shift_in) };
             match self.kind {
-                Kind::Signed => (word ^ half_range) as f64 / half_range as f64 - 1.0,
-                Kind::Unsigned => word as f64 / half_range as f64 - 1.0,
-                Kind::Float if self.bytes == 4 => f32::from_bits(word as u32).into(),
-                Kind::Float => f64::from_bits(word),
-                Kind::MuLaw => f64::from(g711::expand_mu(word as u8)) / 32768.0,
-                Kind::ALaw => f64::from(g711::expand_a(word as u8)) / 32768.0,
+                SampleKind::Signed => (word ^ half_range) as f64 / half_range as f64 - 1.0,
+                SampleKind::Unsigned => word as f64 / half_range as f64 - 1.0,
+                SampleKind::Float if self.bytes == 4 => f32::from_bits(word as u32).into(),
+                SampleKind::Float => f64::from_bits(word),
+                SampleKind::MuLaw => f64::from(g711::expand_mu(word as u8)) / 32768.0,
+                SampleKind::ALaw => f64::from(g711::expand_a(word as u8)) / 32768.0,
             }
         })
     }
@@ -90,12 +91,12 @@ impl Encoding {
         let quantise = |sample: f64, half: i64| ((sample * half as f64).round() as i64).clamp(-half, half - 1);
         for sample in samples {
             let word = match self.kind {
-                Kind::Signed => quantise(sample, half_range as i64) as u64,
-                Kind::Unsigned => quantise(sample, half_range as i64) as u64 ^ half_range,
-                Kind::Float if self.bytes == 4 => (sample as f32).to_bits().into(),
-                Kind::Float => sample.to_bits(),
-                Kind::MuLaw => g711::compress_mu(quantise(sample, 32768) as i16).into(),
-                Kind::ALaw => g711::compress_a(quantise(sample, 32768) as i16).into(),
+                SampleKind::Signed => quantise(sample, half_range as i64) as u64,
+                SampleKind::Unsigned => quantise(sample, half_range as i64) as u64 ^ half_range,
+                SampleKind::Float if self.bytes == 4 => (sample as f32).to_bits().into(),
+                SampleKind::Float => sample.to_bits(),
+                SampleKind::MuLaw => g711::compress_mu(quantise(sample, 32768) as i16).into(),
+                SampleKind::ALaw => g711::compress_a(quantise(sample, 32768) as i16).into(),
             };
             if self.big_endian {
                 pcm.extend_from_slice(&word.to_be_bytes()[8 - self.bytes..]);
@@ -118,11 +119,11 @@ impl Encoding {
 impl fmt::Display for Encoding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let letter = match self.kind {
-            Kind::Signed => 's',
-            Kind::Unsigned => 'u',
-            Kind::Float => 'f',
-            Kind::MuLaw => return f.write_str("mulaw"),
-            Kind::ALaw => return f.write_str("alaw"),
+            SampleKind::Signed => 's',
+            SampleKind::Unsigned => 'u',
+            SampleKind::Float => 'f',
+            SampleKind::MuLaw => return f.write_str("mulaw"),
+            SampleKind::ALaw => return f.write_str("alaw"),
         };
         let order = match (self.bytes, self.big_endian) {
             (1, _) => "",

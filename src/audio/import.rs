@@ -6,8 +6,8 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::convert::Converter;
-use super::stream::{Address, Sender};
-use super::{Format, Input, PartialFormat, Report, file};
+use super::stream::{StreamAddress, StreamWriter};
+use super::{AudioInput, Format, PartialFormat, SoundReport, file};
 use crate::batch::now_ms;
 use crate::pipeline::{Destination, Job};
 use crate::{At, Error, Result};
@@ -20,7 +20,7 @@ const HELD_BYTES: usize = 2 << 20;
 /// How long records wait for more sound to share their batch.
 const LINGER: Duration = Duration::from_millis(5);
 
-type Piece = Result<(Format, Vec<u8>)>;
+type Decoded = Result<(Format, Vec<u8>)>;
 
 /// How to import.
 #[derive(Clone, Debug)]
@@ -36,63 +36,73 @@ pub struct ImportOptions {
 }
 
 /// Sends all of a file. If it turns out to be damaged, the sound before the damage is delivered.
-pub async fn import(input: &Input, destination: &Destination, options: &ImportOptions, job: &Job) -> Result<Report> {
+pub async fn import(
+    input: &AudioInput,
+    destination: &Destination,
+    options: &ImportOptions,
+    job: &Job,
+) -> Result<SoundReport> {
     let mut pieces = decode_in_background(input.clone(), options.format)?;
     let first =
         async { pieces.recv().await.unwrap_or_else(|| Err(Error::failed("the file holds no sound").at(input))) };
     let (format, pcm) = job.unless_stopped(first).await?;
 
-    let address = Address { key: options.key.clone(), ..Address::default() };
-    let mut sender = Sender::open(destination, address, format, options.chunk, job).await?;
-    sender.append(&pcm);
-    let clock = Clock {
+    let address = StreamAddress { key: options.key.clone(), ..StreamAddress::default() };
+    let mut writer = StreamWriter::open(destination, address, format, options.chunk, job).await?;
+    writer.append(&pcm);
+    let clock = RecordClock {
         started: options.real_time.then(Instant::now),
-        tape_start_ms: matches!(destination, Destination::Cassette(..)).then(now_ms),
+        cassette_start_ms: matches!(destination, Destination::Cassette(..)).then(now_ms),
     };
-    let sent = forward(&mut pieces, &mut sender, &clock, job).await;
-    let length = sender.length();
-    sender.close().await?;
+    let sent = forward(&mut pieces, &mut writer, &clock, job).await;
+    let length = writer.length();
+    writer.close().await?;
     sent.map_err(|error| error.hint(format_args!("the first {:.3} s were sent", length.as_secs_f64())))?;
-    Ok(Report { outcome: job.outcome(true), format, length, lost: Duration::ZERO, repairs: None })
+    Ok(SoundReport { outcome: job.outcome(true), format, length, lost: Duration::ZERO, repairs: None })
 }
 
-struct Clock {
+struct RecordClock {
     /// Set if records are to wait for their time.
     started: Option<Instant>,
     /// On a cassette, records are stamped by their place in the sound, so that `play` finds their rhythm. A topic
     /// might refuse times in the future.
-    tape_start_ms: Option<i64>,
+    cassette_start_ms: Option<i64>,
 }
 
-impl Clock {
-    async fn push_when_due(&self, sender: &mut Sender, job: &Job) -> Result<()> {
-        let end = sender.next_end();
+impl RecordClock {
+    async fn push_when_due(&self, writer: &mut StreamWriter, job: &Job) -> Result<()> {
+        let end = writer.next_end();
         if let Some(started) = self.started {
-            sender.dispatch().await?;
+            writer.dispatch().await?;
             job.stop.run_until_cancelled(sleep_until(started + end)).await;
         }
-        sender.push(self.tape_start_ms.map_or_else(now_ms, |start_ms| start_ms + end.as_millis() as i64)).await
+        writer.push(self.cassette_start_ms.map_or_else(now_ms, |start_ms| start_ms + end.as_millis() as i64)).await
     }
 }
 
-async fn forward(pieces: &mut mpsc::Receiver<Piece>, sender: &mut Sender, clock: &Clock, job: &Job) -> Result<()> {
+async fn forward(
+    pieces: &mut mpsc::Receiver<Decoded>,
+    writer: &mut StreamWriter,
+    clock: &RecordClock,
+    job: &Job,
+) -> Result<()> {
     while !job.stop.is_cancelled() {
-        if sender.has_chunk() {
-            clock.push_when_due(sender, job).await?;
-            sender.hold_at_most(HELD_BYTES).await?;
+        if writer.has_chunk() {
+            clock.push_when_due(writer, job).await?;
+            writer.hold_at_most(HELD_BYTES).await?;
             continue;
         }
         match timeout(LINGER, pieces.recv()).await {
-            Ok(Some(Ok((_, pcm)))) => sender.append(&pcm),
-            Ok(end) => return clock.push_when_due(sender, job).await.and(end.transpose().map(drop)),
-            Err(_) => sender.dispatch().await?,
+            Ok(Some(Ok((_, pcm)))) => writer.append(&pcm),
+            Ok(end) => return clock.push_when_due(writer, job).await.and(end.transpose().map(drop)),
+            Err(_) => writer.dispatch().await?,
         }
     }
     Ok(())
 }
 
 /// A read of a pipe cannot be called off, so it gets a thread that nobody waits for.
-fn decode_in_background(input: Input, named: PartialFormat) -> Result<mpsc::Receiver<Piece>> {
+fn decode_in_background(input: AudioInput, named: PartialFormat) -> Result<mpsc::Receiver<Decoded>> {
     let (sender, pieces) = mpsc::channel(PIECES_AHEAD);
     std::thread::Builder::new().spawn(move || {
         // If a decoder panics, the end of its pieces must not pass for the end of the file.
@@ -104,7 +114,7 @@ fn decode_in_background(input: Input, named: PartialFormat) -> Result<mpsc::Rece
     Ok(pieces)
 }
 
-fn decode(input: &Input, named: PartialFormat, pieces: &mpsc::Sender<Piece>) -> Result<()> {
+fn decode(input: &AudioInput, named: PartialFormat, pieces: &mpsc::Sender<Decoded>) -> Result<()> {
     let send = |format, pcm: Vec<u8>| match pcm.is_empty() {
         true => Ok(()),
         false => pieces.blocking_send(Ok((format, pcm))).map_err(Error::failed),

@@ -23,7 +23,7 @@ const SLIP_SPACING_FRAMES: u64 = 2000;
 
 /// How to answer one request of the device, in this order. The rest of the request is silence.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Plan {
+pub(super) struct Adjustment {
     /// Frames to throw away.
     pub discard: u64,
     /// Frames to play.
@@ -39,7 +39,7 @@ pub struct Repairs {
     pub underruns: u64,
     /// Jumps ahead.
     pub skips: u64,
-    /// The sound that they passed over.
+    /// The sound that they skipped.
     pub skipped: Duration,
     /// Single frames dropped or repeated, to absorb the drift of two clocks.
     pub slipped_frames: u64,
@@ -55,7 +55,7 @@ impl AddAssign for Repairs {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum State {
+enum BufferState {
     /// Nothing has come yet.
     Idle,
     /// The queue ran dry. That is an underrun only if more comes.
@@ -66,7 +66,7 @@ enum State {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Window {
+struct DelayWindow {
     frames: u64,
     arrivals: u64,
     total_delay_frames: u64,
@@ -79,10 +79,10 @@ pub(super) struct Jitter {
     target_frames: u64,
     /// Whether sound may be dropped to hold the target.
     live: bool,
-    state: State,
+    state: BufferState,
     /// The queue's length after the last plan. Anything more has arrived since.
     left_frames: u64,
-    window: Window,
+    window: DelayWindow,
     /// The first record after a silence may itself be late, so the first window puts that right with a jump.
     settled: bool,
     /// Frames still to drop, or, below zero, to repeat.
@@ -97,9 +97,9 @@ impl Jitter {
             format,
             target_frames: format.frames_in(target),
             live,
-            state: State::Idle,
+            state: BufferState::Idle,
             left_frames: 0,
-            window: Window::default(),
+            window: DelayWindow::default(),
             settled: false,
             slips_due: 0,
             frames_since_slip: 0,
@@ -112,16 +112,16 @@ impl Jitter {
     }
 
     /// Plans the next `wanted` frames, with `queued` frames at hand.
-    pub(super) fn plan(&mut self, queued: u64, wanted: u64) -> Plan {
-        let mut plan = Plan::default();
-        if self.live && self.state == State::Playing {
+    pub(super) fn plan(&mut self, queued: u64, wanted: u64) -> Adjustment {
+        let mut plan = Adjustment::default();
+        if self.live && self.state == BufferState::Playing {
             plan.discard = self.steer(queued > self.left_frames, wanted);
         }
         if self.fill(queued, wanted) {
             self.slip(&mut plan, queued, wanted);
             plan.play = (wanted - plan.repeat).min(queued - plan.discard);
             if plan.play + plan.repeat < wanted {
-                self.state = State::Starved;
+                self.state = BufferState::Starved;
             }
         }
         self.left_frames = queued - plan.discard - plan.play;
@@ -130,16 +130,19 @@ impl Jitter {
 
     /// Lets new sound wait for the target delay. Returns whether it is time to play.
     fn fill(&mut self, queued: u64, wanted: u64) -> bool {
-        if matches!(self.state, State::Idle | State::Starved) && queued > 0 {
-            self.repairs.underruns += u64::from(self.state == State::Starved);
-            (self.window, self.settled, self.slips_due) = (Window::default(), false, 0);
-            self.state = State::Filling(self.target_frames);
+        if matches!(self.state, BufferState::Idle | BufferState::Starved) && queued > 0 {
+            self.repairs.underruns += u64::from(self.state == BufferState::Starved);
+            (self.window, self.settled, self.slips_due) = (DelayWindow::default(), false, 0);
+            self.state = BufferState::Filling(self.target_frames);
         }
-        if let State::Filling(frames) = self.state {
-            self.state =
-                if frames > wanted / 2 { State::Filling(frames.saturating_sub(wanted)) } else { State::Playing };
+        if let BufferState::Filling(frames) = self.state {
+            self.state = if frames > wanted / 2 {
+                BufferState::Filling(frames.saturating_sub(wanted))
+            } else {
+                BufferState::Playing
+            };
         }
-        self.state == State::Playing
+        self.state == BufferState::Playing
     }
 
     /// Compares the delay with the target. Returns the number of frames to jump over.
@@ -149,7 +152,7 @@ impl Jitter {
             return 0;
         }
         if self.left_frames > self.target_frames + self.format.frames_in(BACKLOG) {
-            (self.window, self.settled) = (Window::default(), false);
+            (self.window, self.settled) = (DelayWindow::default(), false);
             return self.skip(self.left_frames - self.target_frames);
         }
         self.window.arrivals += 1;
@@ -175,7 +178,7 @@ impl Jitter {
             return self.skip(excess_frames.unsigned_abs().min(self.left_frames.saturating_sub(self.target_frames)));
         }
         self.repairs.underruns += 1;
-        (self.state, self.slips_due) = (State::Filling(excess_frames.unsigned_abs()), 0);
+        (self.state, self.slips_due) = (BufferState::Filling(excess_frames.unsigned_abs()), 0);
         0
     }
 
@@ -186,7 +189,7 @@ impl Jitter {
         frames
     }
 
-    fn slip(&mut self, plan: &mut Plan, queued: u64, wanted: u64) {
+    fn slip(&mut self, plan: &mut Adjustment, queued: u64, wanted: u64) {
         self.frames_since_slip += wanted;
         let spare_frames = (queued - plan.discard).saturating_sub(wanted).min(wanted / 2);
         let slips = (self.frames_since_slip / SLIP_SPACING_FRAMES).min(self.slips_due.unsigned_abs()).min(spare_frames);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::stream::{FORMAT_HEADER, Label};
+use super::stream::{FORMAT_HEADER, SoundHeaders};
 use super::{Format, StreamId};
 use crate::batch::{Chunk, Record};
 use crate::cassette::{Cassette, PartitionReader, RecordedPartition};
@@ -84,7 +84,7 @@ fn note(chunk: &Chunk, found: &mut Vec<Overview>) -> Result<()> {
 
 /// A record's format, frames and peak. One that does not say that it is sound, in a way that we know, has none.
 fn measure(record: &Record<'_>) -> Option<(Format, u64, f64)> {
-    let label = Label::from_headers(record.headers).ok()??;
+    let label = SoundHeaders::from_headers(record.headers).ok()??;
     let pcm = label.pcm_of(record.value?).ok()?;
     Some((label.format, label.format.frames_of(&pcm), label.format.encoding.peak(&pcm).min(1.0)))
 }

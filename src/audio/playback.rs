@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::device::Speakers;
-use super::stream::Listener;
-use super::{Format, Meter, Playout, Repairs, Report, Selection};
+use super::stream::StreamReader;
+use super::{Format, Meter, Playout, Repairs, SoundReport, StreamSelection};
 use crate::pipeline::Job;
-use crate::{Error, Result};
+use crate::{Error, Parameter, Result};
 
 /// How to play.
 #[derive(Clone, Debug)]
@@ -23,7 +23,7 @@ pub struct PlaybackOptions {
 
 /// A stream and speakers, both open.
 pub struct Playback {
-    listener: Listener,
+    reader: StreamReader,
     speakers: Speakers,
     options: PlaybackOptions,
     /// What to say if the stream ends with no sound.
@@ -35,17 +35,17 @@ pub struct Playback {
 
 impl Playback {
     /// Opens the stream and the speakers.
-    pub async fn open(selection: &Selection, options: PlaybackOptions, job: &Job) -> Result<Self> {
-        let listener = Listener::open(selection, options.follow, job).await?;
-        let playback = Self::of(listener, selection.format.or_default()?, options, job).await?;
-        Ok(Self { when_empty: Some(selection.no_sound().hint("--follow waits for some")), ..playback })
+    pub async fn open(selection: &StreamSelection, options: PlaybackOptions, job: &Job) -> Result<Self> {
+        let reader = StreamReader::open(selection, options.follow, job).await?;
+        let playback = Self::of(reader, selection.format.or_default()?, options, job).await?;
+        Ok(Self { when_empty: Some(selection.no_sound().hint_with("wait for some", Parameter::Follow)), ..playback })
     }
 
     /// The speakers are opened before any sound has come, so that their absence is known at once.
-    pub(super) async fn of(listener: Listener, likely: Format, options: PlaybackOptions, job: &Job) -> Result<Self> {
+    pub(super) async fn of(reader: StreamReader, likely: Format, options: PlaybackOptions, job: &Job) -> Result<Self> {
         let meter = Meter::default();
         let speakers = Speakers::open(options.device.as_deref(), likely, options.playout, &meter).await?;
-        Ok(Self { listener, speakers, options, when_empty: None, repairs: Repairs::default(), meter, job: job.clone() })
+        Ok(Self { reader, speakers, options, when_empty: None, repairs: Repairs::default(), meter, job: job.clone() })
     }
 
     /// The speakers' name.
@@ -59,7 +59,7 @@ impl Playback {
     }
 
     /// Plays until the last sample has been heard, the time is up or the job is stopped.
-    pub async fn run(mut self) -> Result<Report> {
+    pub async fn run(mut self) -> Result<SoundReport> {
         let stopped = self.job.stopped_or_after(self.options.duration);
         let played = tokio::select! {
             () = stopped => Ok(()),
@@ -67,8 +67,8 @@ impl Playback {
         };
         self.repairs += self.speakers.close().await;
         played?;
-        let (outcome, lost) = self.listener.finish(!self.options.follow);
-        Ok(Report {
+        let (outcome, lost) = self.reader.finish(!self.options.follow);
+        Ok(SoundReport {
             outcome,
             format: self.speakers.format(),
             length: self.meter.length(),
@@ -80,7 +80,7 @@ impl Playback {
     async fn play_to_the_end(&mut self) -> Result<()> {
         loop {
             let next = tokio::select! {
-                next = self.listener.next() => next,
+                next = self.reader.next() => next,
                 error = self.speakers.lost() => return Err(error),
             };
             let Ok(Some(sound)) = next else {

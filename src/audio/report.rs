@@ -7,7 +7,7 @@ use crate::pipeline::Outcome;
 
 /// The result of a capture, playback, import or export.
 #[derive(Clone, Debug)]
-pub struct Report {
+pub struct SoundReport {
     /// The records that it moved.
     pub outcome: Outcome,
     /// The format of the sound; the last one, if it changed.

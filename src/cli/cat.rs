@@ -48,7 +48,7 @@ pub struct Args {
 struct PrintArgs {
     /// How to print a record
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
-    format: Format,
+    format: PrintFormat,
     /// In text, print the key before the value
     #[arg(long)]
     print_key: bool,
@@ -61,7 +61,7 @@ struct PrintArgs {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
+enum PrintFormat {
     /// A value a line
     Text,
     /// JSON Lines, with nothing lost
@@ -93,7 +93,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     };
     let options =
         CatOptions { window: args.window.window(), follow: args.follow, timeout: args.timeout, grep: args.grep };
-    let style = PrintArgs { format: if context.json { Format::Json } else { args.style.format }, ..args.style };
+    let style = PrintArgs { format: if context.json { PrintFormat::Json } else { args.style.format }, ..args.style };
     let out = BufWriter::with_capacity(256 << 10, io::stdout());
     let mut printer = Printer { style, out, on_terminal: io::stdout().is_terminal() };
     Ok(report::status(context, &cat(&location, &options, &mut printer, &context.job).await?))
@@ -102,10 +102,10 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
 impl Viewer for Printer {
     fn record(&mut self, partition: &TopicPartition, record: &Record<'_>) -> Result<()> {
         match self.style.format {
-            Format::Raw => return self.bytes(record.value.unwrap_or_default()),
-            Format::Json if self.on_terminal => self.json_for_terminal(partition, record)?,
-            Format::Json => jsonl::write(&mut self.out, partition, record)?,
-            Format::Text => self.text(record).at(format_args!("{partition}: offset {}", record.offset))?,
+            PrintFormat::Raw => return self.bytes(record.value.unwrap_or_default()),
+            PrintFormat::Json if self.on_terminal => self.json_for_terminal(partition, record)?,
+            PrintFormat::Json => jsonl::write(&mut self.out, partition, record)?,
+            PrintFormat::Text => self.text(record).at(format_args!("{partition}: offset {}", record.offset))?,
         }
         Ok(self.out.write_all(b"\n")?)
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use futures::future::join_all;
-use ktape::audio::{Connector, Report, Task};
+use ktape::audio::{Connector, OpenConnector, SoundReport};
 use ktape::kafka::settings::Layer;
 use ktape::kafka::{Cluster, Settings};
 use ktape::{At, Result};
@@ -58,20 +58,20 @@ fn read(args: &Args, context: &Context) -> Result<Vec<(Connector, Settings)>> {
     Ok(connectors)
 }
 
-async fn run_task(task: Task) -> Result<Report> {
+async fn run_task(task: OpenConnector) -> Result<SoundReport> {
     match task {
-        Task::Source(capture) => {
+        OpenConnector::Source(capture) => {
             let _meter = summary::announce("recording", "from", capture.device(), capture.meter());
             capture.run().await
         }
-        Task::Sink(playback) => {
+        OpenConnector::Sink(playback) => {
             let _meter = summary::announce("playing", "through", playback.device(), playback.meter());
             playback.run().await
         }
     }
 }
 
-fn print(reports: &[(String, Report)], context: &Context) -> Result<Status> {
+fn print(reports: &[(String, SoundReport)], context: &Context) -> Result<Status> {
     let (mut status, mut each) = (Status::Done, Vec::new());
     for (name, report) in reports {
         report::say(format_args!("{name}: {}", summary::sound(report)));

@@ -38,7 +38,7 @@ pub struct Args {
     cassette: Option<PathBuf>,
     /// What the input holds [default: json for a .jsonl, .ndjson or .json file, avro for .avro, else lines]
     #[arg(long, value_enum, ignore_case = true)]
-    format: Option<Format>,
+    format: Option<InputFormat>,
     /// The size of a chunk [default: 1024]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..MAX_BATCH_BYTES as i64))]
     chunk_bytes: Option<u32>,
@@ -59,7 +59,7 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
+enum InputFormat {
     /// A value a line; blank lines are skipped
     Lines,
     /// JSON Lines, as `cat --format json` or `kcat -J` writes them
@@ -71,32 +71,34 @@ enum Format {
 }
 
 impl Args {
-    fn format(&self) -> Format {
+    fn format(&self) -> InputFormat {
         let extension = self.file.as_deref().and_then(Path::extension).unwrap_or_default();
         let implied = match extension.to_ascii_lowercase().to_str() {
-            Some("jsonl" | "ndjson" | "json") if self.key_separator.is_none() => Format::Json,
-            Some("avro") => Format::Avro,
-            _ => Format::Lines,
+            Some("jsonl" | "ndjson" | "json") if self.key_separator.is_none() => InputFormat::Json,
+            Some("avro") => InputFormat::Avro,
+            _ => InputFormat::Lines,
         };
-        self.format.or(self.chunk_bytes.map(|_| Format::Chunks)).unwrap_or(implied)
+        self.format.or(self.chunk_bytes.map(|_| InputFormat::Chunks)).unwrap_or(implied)
     }
 
     fn input(&self) -> Result<Input> {
-        if self.key_separator.is_some() && self.format() != Format::Lines {
+        if self.key_separator.is_some() && self.format() != InputFormat::Lines {
             return Err(Error::usage("--key-separator goes with --format lines"));
         }
         if self.key_separator.as_ref().is_some_and(|separator| separator.0.is_empty()) {
             return Err(Error::usage("--key-separator is empty"));
         }
-        if self.chunk_bytes.is_some() && self.format() != Format::Chunks {
+        if self.chunk_bytes.is_some() && self.format() != InputFormat::Chunks {
             return Err(Error::usage("--chunk-bytes goes with --format chunks"));
         }
         let (name, reader) = open(self.file.as_deref())?;
         Ok(match self.format() {
-            Format::Lines => Input::lines(name, reader, self.key_separator.clone().map(|separator| separator.0)),
-            Format::Json => Input::json_lines(name, reader),
-            Format::Avro => Input::avro(name, reader),
-            Format::Chunks => Input::chunks(name, reader, self.chunk_bytes.unwrap_or(DEFAULT_CHUNK_BYTES) as usize),
+            InputFormat::Lines => Input::lines(name, reader, self.key_separator.clone().map(|separator| separator.0)),
+            InputFormat::Json => Input::json_lines(name, reader),
+            InputFormat::Avro => Input::avro(name, reader),
+            InputFormat::Chunks => {
+                Input::chunks(name, reader, self.chunk_bytes.unwrap_or(DEFAULT_CHUNK_BYTES) as usize)
+            }
         })
     }
 }
@@ -122,7 +124,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
         ),
     };
     let options = SendOptions {
-        in_order: args.format() == Format::Chunks,
+        in_order: args.format() == InputFormat::Chunks,
         is_stream: args.file.as_deref().is_none_or(|path| !path.is_file()),
         key: args.key.map(Vec::from),
         headers: args.header.into_iter().map(|(name, value)| (name.into(), Some(value.into()))).collect(),

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use crate::kafka::{Cluster, Group};
-use crate::{Error, Result, check_topic_name};
+use crate::{Error, Parameter, Result, check_topic_name};
 
 /// One word count, however many instances run it. Its id is also that of its consumer group.
 #[derive(Clone, Debug)]
@@ -40,15 +40,16 @@ impl Application {
         format!("{self}-changelog").into()
     }
 
-    /// What is left to do when the state cannot be trusted.
-    pub(super) fn way_out(&self) -> String {
-        format!(
-            "use another --application-id, or count from the beginning after `ktape count reset --application-id {self}`"
-        )
+    /// The error for state that cannot be trusted.
+    pub(super) fn refusal(&self, problem: impl Display) -> Error {
+        self.or_start_again(Error::failed(problem))
     }
 
-    pub(super) fn refusal(&self, problem: impl Display) -> Error {
-        Error::failed(problem).hint(self.way_out())
+    /// Adds the two ways to count from the beginning.
+    pub(super) fn or_start_again(&self, error: Error) -> Error {
+        error
+            .hint_with("to count from the beginning, use another id", Parameter::ApplicationId)
+            .hint_with("or delete these counts", Parameter::CountReset(self.to_string()))
     }
 
     pub(super) async fn is_running(&self, cluster: &Cluster) -> Result<bool> {

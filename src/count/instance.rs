@@ -7,9 +7,9 @@ use std::time::Duration;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
-use super::crew::Crew;
-use super::engine::Receipt;
-use super::plan::Plan;
+use super::engine::CommitReport;
+use super::task_set::TaskSet;
+use super::topology::Topology;
 use super::{CountOptions, Counted, setup};
 use crate::Result;
 use crate::batch::TopicPartition;
@@ -19,9 +19,9 @@ use crate::retry::is_retriable;
 
 const PURGE_EVERY: Duration = Duration::from_secs(10);
 /// How often a run that ends asks how far the other instances are.
-const ASK_EVERY: Duration = Duration::from_millis(200);
+const POLL_EVERY: Duration = Duration::from_millis(200);
 /// How long a stop waits for each of its steps. None is needed for the counts to be right.
-const WIND_DOWN_TIMEOUT: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The offsets that this instance has committed.
 type Commits = BTreeMap<TopicPartition, i64>;
@@ -29,7 +29,7 @@ type Commits = BTreeMap<TopicPartition, i64>;
 /// A word count that is ready to run.
 pub struct Count {
     cluster: Cluster,
-    plan: Arc<Plan>,
+    topology: Arc<Topology>,
     input: Arc<str>,
     ends: Option<BTreeMap<TopicPartition, i64>>,
     /// What to work on until the group says otherwise.
@@ -39,7 +39,7 @@ pub struct Count {
 impl Count {
     /// Checks the topics and the committed state, and creates what a first run needs.
     pub async fn prepare(cluster: &Cluster, options: &CountOptions) -> Result<Self> {
-        let plan = Arc::new(setup::prepare(cluster, options).await?);
+        let topology = Arc::new(setup::prepare(cluster, options).await?);
         let input = cluster.topic(&options.input).await?;
         let mut ends = None;
         if options.until_now {
@@ -47,52 +47,53 @@ impl Count {
             ends = Some(window.each.iter().map(|one| (one.partition.clone(), one.until.unwrap_or(0))).collect());
         }
         // A broker keeps a group's first member waiting for seconds, and fencing makes it safe not to wait.
-        let is_alone = !plan.application.is_running(cluster).await?;
-        let first_share = input.partitions().chain(plan.repartition.all_partitions()).filter(|_| is_alone).collect();
-        Ok(Self { cluster: cluster.clone(), plan, input: input.name, ends, first_share })
+        let is_alone = !topology.application.is_running(cluster).await?;
+        let first_share =
+            input.partitions().chain(topology.repartition.all_partitions()).filter(|_| is_alone).collect();
+        Ok(Self { cluster: cluster.clone(), topology, input: input.name, ends, first_share })
     }
 
     /// Counts until the job is stopped, or the sentences that there were at the start are counted.
     pub async fn run(self, job: &Job) -> Result<Counted> {
-        let Self { cluster, plan, ends, .. } = &self;
-        let topics = [Arc::clone(&self.input), Arc::clone(&plan.repartition.topic)];
-        let mut membership = Membership::join(cluster.settings(), &plan.application.id, &topics)?;
-        let (sender, mut receipts) = mpsc::unbounded_channel();
-        let mut crew = Crew::new(cluster, plan, ends.clone(), &job.counters, &sender);
+        let Self { cluster, topology, ends, .. } = &self;
+        let topics = [Arc::clone(&self.input), Arc::clone(&topology.repartition.name)];
+        let mut membership = Membership::join(cluster.settings(), &topology.application.id, &topics)?;
+        let (sender, mut reports) = mpsc::unbounded_channel();
+        let mut tasks = TaskSet::new(cluster, topology, ends.clone(), &job.counters, &sender);
         let (commits, mut counted) = (watch::Sender::default(), Counted::default());
-        crew.take(&self.first_share);
+        tasks.assign(&self.first_share);
 
-        let attend = async {
+        let follow = async {
             loop {
                 tokio::select! {
-                    share = membership.next_share() => crew.take(&share?),
-                    ended = crew.next_end() => ended?,
-                    Some(receipt) = receipts.recv() => self.book(receipt, &commits, &mut counted, job),
+                    share = membership.next_share() => tasks.assign(&share?),
+                    ended = tasks.next_end() => ended?,
+                    Some(report) = reports.recv() => self.add_report(report, &commits, &mut counted, job),
                 }
             }
         };
         let outcome: Result<()> = tokio::select! {
-            failure = attend => failure,
+            failure = follow => failure,
             finished = self.finished(commits.subscribe(), job) => finished,
             () = self.keep_purging(&commits) => Ok(()),
             () = job.stop.cancelled() => Ok(()),
         };
         let ending = job.outcome(ends.is_some()).ending;
 
-        let dismissed = timeout(WIND_DOWN_TIMEOUT, crew.dismiss()).await.unwrap_or(Ok(()));
-        drop(crew);
-        while let Ok(receipt) = receipts.try_recv() {
-            self.book(receipt, &commits, &mut counted, job);
+        let stopped = timeout(SHUTDOWN_TIMEOUT, tasks.stop_all()).await.unwrap_or(Ok(()));
+        drop(tasks);
+        while let Ok(report) = reports.try_recv() {
+            self.add_report(report, &commits, &mut counted, job);
         }
-        let _ = tokio::join!(membership.leave(), timeout(WIND_DOWN_TIMEOUT, self.purge(&commits)));
-        outcome.and(dismissed)?;
+        let _ = tokio::join!(membership.leave(), timeout(SHUTDOWN_TIMEOUT, self.purge(&commits)));
+        outcome.and(stopped)?;
         counted.outcome = Outcome { ending, ..job.outcome(false) };
         Ok(counted)
     }
 
-    fn book(
+    fn add_report(
         &self,
-        Receipt { positions, work }: Receipt,
+        CommitReport { positions, work }: CommitReport,
         commits: &watch::Sender<Commits>,
         counted: &mut Counted,
         job: &Job,
@@ -102,8 +103,8 @@ impl Count {
             job.counters.add(&partition, work.records, work.bytes);
         }
         counted.words += work.items;
-        counted.null_values += work.blanks;
-        counted.passed_over += work.passed_over;
+        counted.null_values += work.null_values;
+        counted.skipped += work.skipped;
         work.losses.into_iter().for_each(|loss| job.report_loss(&partition, loss));
         commits.send_modify(|commits| _ = commits.insert(partition, position.offset));
     }
@@ -111,14 +112,14 @@ impl Count {
     /// Waits until the group has counted the input up to its ends, and readers can see that. For ever, without ends.
     async fn finished(&self, mut commits: watch::Receiver<Commits>, job: &Job) -> Result<()> {
         let Some(ends) = &self.ends else { return std::future::pending().await };
-        let start = self.cluster.latest_positions(&self.plan.application.id).await?;
+        let start = self.cluster.latest_positions(&self.topology.application.id).await?;
         let left = ends.iter().map(|(partition, end)| end - start.get(partition).map_or(0, |start| start.offset));
         job.counters.expect_records(Some(left.map(|left| left.max(0).unsigned_abs()).sum()));
         self.reached(ends, &mut commits).await?;
         // Not the stable end, which moves only some time after the commit that we have just heard of.
-        let packed = self.cluster.offsets(&self.plan.repartition.all_partitions(), OffsetSpec::End).await?;
-        self.reached(&packed, &mut commits).await?;
-        timeout(WIND_DOWN_TIMEOUT, self.readable()).await.unwrap_or(Ok(()))
+        let sent = self.cluster.offsets(&self.topology.repartition.all_partitions(), OffsetSpec::End).await?;
+        self.reached(&sent, &mut commits).await?;
+        timeout(SHUTDOWN_TIMEOUT, self.readable()).await.unwrap_or(Ok(()))
     }
 
     async fn reached(
@@ -128,10 +129,10 @@ impl Count {
     ) -> Result<()> {
         let mut open: Vec<_> = ends.iter().filter(|(_, end)| **end > 0).collect();
         while !open.is_empty() {
-            let group = self.cluster.latest_positions(&self.plan.application.id).await?;
+            let group = self.cluster.latest_positions(&self.topology.application.id).await?;
             open.retain(|(partition, end)| group.get(partition).is_none_or(|position| position.offset < **end));
             let ours = |commits: &Commits| open.iter().all(|(partition, end)| commits.get(partition) >= Some(end));
-            if timeout(ASK_EVERY, commits.wait_for(ours)).await.is_ok() {
+            if timeout(POLL_EVERY, commits.wait_for(ours)).await.is_ok() {
                 break;
             }
         }
@@ -140,7 +141,7 @@ impl Count {
 
     /// A broker confirms a commit before it has marked it in the partitions.
     async fn readable(&self) -> Result<()> {
-        let written = [self.plan.output.all_partitions(), self.plan.changelog.all_partitions()].concat();
+        let written = [self.topology.output.all_partitions(), self.topology.changelog.all_partitions()].concat();
         let ends = self.cluster.offsets(&written, OffsetSpec::End).await?;
         loop {
             let stable = self.cluster.offsets(&written, OffsetSpec::StableEnd).await?;
@@ -152,10 +153,10 @@ impl Count {
     }
 
     async fn keep_purging(&self, commits: &watch::Sender<Commits>) {
-        let mut news = commits.subscribe();
-        while news.changed().await.is_ok() {
+        let mut changes = commits.subscribe();
+        while changes.changed().await.is_ok() {
             sleep(PURGE_EVERY).await;
-            news.mark_unchanged();
+            changes.mark_unchanged();
             if !self.purge(commits).await {
                 break;
             }
@@ -163,7 +164,7 @@ impl Count {
         std::future::pending().await
     }
 
-    /// Deletes the packs that are counted. Tells whether it is worth trying again.
+    /// Deletes the lists that are counted. Tells whether it is worth trying again.
     async fn purge(&self, commits: &watch::Sender<Commits>) -> bool {
         let mut counted = commits.borrow().clone();
         counted.retain(|partition, _| partition.topic != self.input);
@@ -171,7 +172,7 @@ impl Count {
             Err(error) if !is_retriable(&error) => {
                 tracing::warn!(
                     "{} will grow, as its counted words cannot be deleted: {error}",
-                    self.plan.repartition.topic
+                    self.topology.repartition.name
                 );
                 false
             }

@@ -8,13 +8,10 @@
 //! `engine` is the stateful loop, `splitter` and `counter` are its two stages, and `instance` runs them.
 
 mod application;
-mod bookmark;
+mod checkpoint;
 mod counter;
-mod crew;
 mod engine;
 mod instance;
-mod pack;
-mod plan;
 mod reset;
 mod scan;
 mod setup;
@@ -22,7 +19,10 @@ mod split;
 mod splitter;
 mod streams;
 mod table;
+mod task_set;
 mod top;
+mod topology;
+mod word_list;
 mod word_map;
 
 pub use application::Application;
@@ -58,7 +58,7 @@ pub struct CountOptions {
     pub emit: Emit,
     /// Ends once the sentences that there are at the start have been counted.
     pub until_now: bool,
-    /// Carries on from the counts and the position of a Kafka Streams program with the same application id.
+    /// Continues from the counts and the position of a Kafka Streams program with the same application id.
     pub take_over: bool,
 }
 
@@ -72,5 +72,5 @@ pub struct Counted {
     /// Records that had no sentence.
     pub null_values: u64,
     /// Words and sentences that were too large for the output. Each was named in a warning.
-    pub passed_over: u64,
+    pub skipped: u64,
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Application;
-use super::streams::Legacy;
+use super::streams::StreamsTopics;
 use crate::Result;
 use crate::kafka::Cluster;
 
@@ -23,11 +23,11 @@ impl Reset {
     pub async fn prepare(cluster: &Cluster, application: &Application) -> Result<Self> {
         application.require_stopped(cluster).await?;
         let own = cluster.find_topics(&[application.repartition(), application.changelog()]).await?;
-        let legacy = Legacy::find(cluster, application).await?;
+        let streams = StreamsTopics::find(cluster, application).await?;
         Ok(Self {
             cluster: cluster.clone(),
             application: application.clone(),
-            topics: own.into_iter().map(|topic| topic.name).chain(legacy.names()).collect(),
+            topics: own.into_iter().map(|topic| topic.name).chain(streams.names()).collect(),
             offsets: cluster.latest_positions(&application.id).await?.len(),
         })
     }
@@ -37,7 +37,7 @@ impl Reset {
         self.topics.is_empty() && self.offsets == 0
     }
 
-    /// Deletes it. If this is cut short, `count` refuses what is left, and another reset finishes the work.
+    /// Deletes it. If this is cut short, another reset finishes the work.
     pub async fn run(&self) -> Result<()> {
         // An instance may have started since. The group goes first, as the broker then checks that too.
         self.application.require_stopped(&self.cluster).await?;

@@ -5,19 +5,20 @@
 use std::time::Duration;
 
 use super::CountOptions;
-use super::bookmark::Bookmark;
+use super::checkpoint::Checkpoint;
 use super::counter::log;
-use super::engine::{Budget, Outbox, Writer};
-use super::plan::{Plan, Topics};
+use super::engine::{QUEUE_BYTES, TopicBuffer, TransactionWriter};
 use super::scan::holds_records;
-use super::streams::Legacy;
-use super::table::Table;
+use super::streams::StreamsTopics;
+use super::table::CountTable;
+use super::topology::{InspectedTopics, Topology};
 use crate::batch::{TopicPartition, now_ms};
+use crate::budget::Budget;
 use crate::kafka::{Cluster, Committed, OffsetSpec, Positions, in_doubt, is_in_doubt};
 use crate::{At, Error, Result};
 
 /// Makes sure that tasks can start.
-pub(super) async fn prepare(cluster: &Cluster, options: &CountOptions) -> Result<Plan> {
+pub(super) async fn prepare(cluster: &Cluster, options: &CountOptions) -> Result<Topology> {
     if !cluster.settings().acks_from_all {
         return Err(Error::usage("counting exactly once needs acks=all").hint("remove the acks setting"));
     }
@@ -30,63 +31,64 @@ pub(super) async fn prepare(cluster: &Cluster, options: &CountOptions) -> Result
     }
 }
 
-async fn attempt(cluster: &Cluster, options: &CountOptions) -> Result<Plan> {
+async fn attempt(cluster: &Cluster, options: &CountOptions) -> Result<Topology> {
     let application = &options.application;
     let positions = cluster.latest_positions(&application.id).await?;
-    let topics = Topics::inspect(cluster, options).await?;
+    let topics = InspectedTopics::inspect(cluster, options).await?;
     let inputs: Vec<_> = topics.input.partitions().collect();
-    if positions.values().any(|position| !matches!(Bookmark::read(position), Ok(None))) {
+    if positions.values().any(|position| !matches!(Checkpoint::read(position), Ok(None))) {
         if let Some(name) = topics.missing_internal() {
             return Err(application.refusal(format_args!("{application} has committed offsets, but {name} is gone")));
         }
-        let plan = topics.into_plan(cluster, options).await?;
-        check_positions(&plan, &inputs, &positions)?;
-        return Ok(plan);
+        let topology = topics.create(cluster, options).await?;
+        check_positions(&topology, &inputs, &positions)?;
+        return Ok(topology);
     }
 
-    let legacy = Legacy::find(cluster, application).await?;
+    let streams = StreamsTopics::find(cluster, application).await?;
     let counts = if options.take_over {
-        legacy.take_over(cluster, options, &positions).await?
+        streams.take_over(cluster, options, &positions).await?
     } else {
-        legacy.require_none(application, &positions)?;
-        Table::default()
+        streams.require_none(application, &positions)?;
+        CountTable::default()
     };
-    let plan = topics.into_plan(cluster, options).await?;
+    let topology = topics.create(cluster, options).await?;
     let id = format!("{application}-setup");
-    let (writer, mut courier) = Writer::open(cluster, &id, &application.id, Budget::default(), true).await?;
+    let (writer, mut runner) =
+        TransactionWriter::open(cluster, &id, &application.id, Budget::new(QUEUE_BYTES), true).await?;
     // With the id in hand, no other instance can finish a set-up unless it makes ours fail.
     if cluster.latest_positions(&application.id).await? != positions {
         return Err(in_doubt("another instance has started"));
     }
-    if let Err(refusal) = require_no_counts(cluster, &plan).await {
-        courier.transactions.confirm().await?;
+    if let Err(refusal) = require_no_counts(cluster, &topology).await {
+        runner.transactions.confirm().await?;
         return Err(refusal);
     }
     let mut starts = cluster.offsets(&inputs, OffsetSpec::Beginning).await?;
     starts.iter_mut().for_each(|(input, start)| *start = positions.get(input).map_or(*start, |old| old.offset));
-    starts.extend(cluster.offsets(&plan.repartition.all_partitions(), OffsetSpec::Beginning).await?);
-    tokio::try_join!(begin(&plan, starts, &counts, writer), courier.deliver(drop))?;
-    Ok(plan)
+    starts.extend(cluster.offsets(&topology.repartition.all_partitions(), OffsetSpec::Beginning).await?);
+    tokio::try_join!(begin(&topology, starts, &counts, writer), runner.run(drop))?;
+    Ok(topology)
 }
 
 /// Tasks check their own again, and with their totals. This refuses before any of them has written.
-fn check_positions(plan: &Plan, inputs: &[TopicPartition], positions: &Positions) -> Result<()> {
-    let first_inputs = inputs.iter().take(plan.bookmark.partitions as usize);
-    for partition in first_inputs.chain(&plan.repartition.all_partitions()) {
+fn check_positions(topology: &Topology, inputs: &[TopicPartition], positions: &Positions) -> Result<()> {
+    let first_inputs = inputs.iter().take(topology.checkpoint.partitions as usize);
+    for partition in first_inputs.chain(&topology.repartition.all_partitions()) {
         let position = positions.get(partition);
-        let found = Bookmark::expect(&plan.application, position).at(partition)?;
-        plan.bookmark.with_total(found.total).check(&plan.application, position)?;
+        let found = Checkpoint::expect(&topology.application, position).at(partition)?;
+        topology.checkpoint.with_total(found.total).check(&topology.application, position)?;
     }
     Ok(())
 }
 
-async fn require_no_counts(cluster: &Cluster, plan: &Plan) -> Result<()> {
-    let application = &plan.application;
-    for outlet in [&plan.changelog, &plan.repartition] {
-        if holds_records(cluster, &outlet.all_partitions(), &Positions::new()).await? {
+async fn require_no_counts(cluster: &Cluster, topology: &Topology) -> Result<()> {
+    let application = &topology.application;
+    for topic in [&topology.changelog, &topology.repartition] {
+        if holds_records(cluster, &topic.all_partitions(), &Positions::new(), OffsetSpec::End).await? {
             return Err(application.refusal(format_args!(
                 "{} holds records, but the group {application} has no offsets to go with them (an idle group's expire)",
-                outlet.topic
+                topic.name
             )));
         }
     }
@@ -95,24 +97,25 @@ async fn require_no_counts(cluster: &Cluster, plan: &Plan) -> Result<()> {
 
 /// Commits the counts to start from, and the positions.
 async fn begin(
-    plan: &Plan,
+    topology: &Topology,
     starts: impl IntoIterator<Item = (TopicPartition, i64)>,
-    counts: &Table,
-    mut writer: Writer,
+    counts: &CountTable,
+    mut writer: TransactionWriter,
 ) -> Result<()> {
-    let (mut changelog, mut totals) = (Outbox::new(&plan.changelog), vec![0_i64; plan.changelog.partitions as usize]);
-    for (word, entry) in counts.iter() {
-        let partition = plan.changelog.partition_of(word);
-        totals[partition as usize] = totals[partition as usize].wrapping_add(entry.count);
-        log(&mut changelog, partition, word, entry, now_ms());
-        if changelog.is_heavy() {
-            changelog.ship(&mut writer).await?;
+    let (mut changelog, mut totals) =
+        (TopicBuffer::new(&topology.changelog), vec![0_i64; topology.changelog.partitions as usize]);
+    for (word, state) in counts.iter() {
+        let partition = topology.changelog.partition_of(word);
+        totals[partition as usize] = totals[partition as usize].wrapping_add(state.count);
+        log(&mut changelog, partition, word, state, now_ms());
+        if changelog.is_full() {
+            writer.send([&mut changelog]).await?;
         }
     }
-    changelog.ship(&mut writer).await?;
+    writer.send([&mut changelog]).await?;
     let positions = starts.into_iter().map(|(partition, offset)| {
-        let total = if partition.topic == plan.repartition.topic { totals[partition.index as usize] } else { 0 };
-        Ok((partition, Committed { offset, metadata: plan.bookmark.with_total(total).write()? }))
+        let total = if partition.topic == topology.repartition.name { totals[partition.index as usize] } else { 0 };
+        Ok((partition, Committed { offset, metadata: topology.checkpoint.with_total(total).write()? }))
     });
     writer.commit(positions.collect::<Result<_>>()?).await;
     Ok(())

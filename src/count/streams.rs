@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use super::scan::{holds_records, read_changelog};
-use super::table::{Entry, Table};
+use super::table::{CountTable, WordState};
 use super::{Application, CountOptions, Split};
 use crate::batch::Record;
 use crate::kafka::{Cluster, OffsetSpec, Positions, Topic};
-use crate::{Error, Result};
+use crate::{Error, Parameter, Result};
 
 /// The internal topics of a Streams program's aggregations.
-pub(super) struct Legacy {
+pub(super) struct StreamsTopics {
     changelogs: Vec<Topic>,
     repartitions: Vec<Topic>,
 }
 
-impl Legacy {
+impl StreamsTopics {
     pub async fn find(cluster: &Cluster, application: &Application) -> Result<Self> {
         let (topics, prefix) = (cluster.all_topics().await?, format!("{application}-KSTREAM-AGGREGATE-STATE-STORE-"));
         let ending_in = |suffix: &str| {
@@ -35,38 +35,43 @@ impl Legacy {
     /// Refuses to start from nothing where another program has left counts or positions.
     pub fn require_none(&self, application: &Application, positions: &Positions) -> Result<()> {
         if !self.changelogs.is_empty() {
-            return Err(Error::failed(format_args!("Kafka Streams has been counting as {application}")).hint(
-                format_args!("stop it and add --take-over to carry its counts on, or {}", application.way_out()),
-            ));
+            let error = Error::failed(format_args!("Kafka Streams has been counting as {application}"));
+            return Err(application
+                .or_start_again(error.hint_with("stop it, and continue from its counts", Parameter::TakeOver)));
         }
         if !positions.is_empty() {
             return Err(application.refusal(format_args!(
-                "the group {application} has offsets that ktape did not commit, and no Kafka Streams counts to --take-over"
+                "the group {application} has offsets that ktape did not commit, and no Kafka Streams counts to take over"
             )));
         }
         Ok(())
     }
 
     /// The program's counts, once it is certain that they are those of the sentences before its positions.
-    pub async fn take_over(&self, cluster: &Cluster, options: &CountOptions, positions: &Positions) -> Result<Table> {
+    pub async fn take_over(
+        &self,
+        cluster: &Cluster,
+        options: &CountOptions,
+        positions: &Positions,
+    ) -> Result<CountTable> {
         let CountOptions { application, input, .. } = options;
         if options.split != Split::Space {
-            return Err(Error::usage("Kafka Streams made its counts by the rule of --split space")
-                .hint("use that with --take-over"));
+            return Err(Error::usage("Kafka Streams made its counts by splitting at spaces")
+                .hint_with("take them over", Parameter::Split(Split::Space.to_string())));
         }
         let ([changelog], [repartition]) = (&self.changelogs[..], &self.repartitions[..]) else {
             return Err(Error::failed(format_args!(
                 "there is no Kafka Streams word count to take over as {application}"
             ))
-            .hint("check --application-id; it needs one changelog and one repartition topic"));
+            .hint_with("name one that has one changelog and one repartition topic", Parameter::ApplicationId));
         };
         application.require_stopped(cluster).await?;
         if !positions.keys().any(|partition| *partition.topic == **input) {
             return Err(application.refusal(format_args!(
-                "Kafka Streams has no committed offsets in {input}: they have expired, or it read another --input"
+                "Kafka Streams has no committed offsets in {input}: they have expired, or it read another input"
             )));
         }
-        if holds_records(cluster, &repartition.partitions().collect::<Vec<_>>(), positions).await? {
+        if holds_records(cluster, &repartition.partitions().collect::<Vec<_>>(), positions, OffsetSpec::End).await? {
             return Err(Error::failed(format_args!("{} has words that are not yet counted", repartition.name)).hint(
                 "run the Streams program until it is drained, with nobody writing sentences, and stop it cleanly",
             ));
@@ -76,7 +81,7 @@ impl Legacy {
 }
 
 /// Streams keeps the count in the value, and the word's time in the record's own.
-fn decode(record: &Record<'_>) -> Result<Entry> {
+fn decode(record: &Record<'_>) -> Result<WordState> {
     let count = record.value.unwrap_or_default().try_into().map_err(|_| Error::failed("the value is not a count"))?;
-    Ok(Entry { count: i64::from_be_bytes(count), timestamp_ms: record.timestamp_ms })
+    Ok(WordState { count: i64::from_be_bytes(count), timestamp_ms: record.timestamp_ms })
 }

@@ -3,26 +3,26 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::pack::newer_format;
+use super::word_list::newer_format;
 use super::word_map::WordMap;
 use crate::batch::Record;
 use crate::{At, Error, Result};
 
 const VERSION: u8 = 1;
-pub(super) const ENTRY_BYTES: usize = 17;
+pub(super) const STATE_BYTES: usize = 17;
 
 /// What is known of one word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Entry {
+pub(super) struct WordState {
     pub count: i64,
     /// The latest time of any of its occurrences.
     pub timestamp_ms: i64,
 }
 
-impl Entry {
+impl WordState {
     /// Its value in the changelog.
-    pub fn encode(self) -> [u8; ENTRY_BYTES] {
-        let mut value = [VERSION; ENTRY_BYTES];
+    pub fn encode(self) -> [u8; STATE_BYTES] {
+        let mut value = [VERSION; STATE_BYTES];
         value[1..9].copy_from_slice(&self.count.to_be_bytes());
         value[9..].copy_from_slice(&self.timestamp_ms.to_be_bytes());
         value
@@ -43,37 +43,37 @@ impl Entry {
 
 #[derive(Debug)]
 struct Slot {
-    entry: Entry,
+    state: WordState,
     /// The round in which it last changed.
     round: u64,
 }
 
 /// Words and their counts.
 #[derive(Debug)]
-pub(super) struct Table {
+pub(super) struct CountTable {
     slots: WordMap<Slot>,
     total: i64,
     round: u64,
 }
 
-impl Default for Table {
+impl Default for CountTable {
     fn default() -> Self {
         Self { slots: WordMap::default(), total: 0, round: 1 }
     }
 }
 
-impl Table {
+impl CountTable {
     /// Counts one occurrence. Also tells whether it is the word's first in this round.
     #[inline]
-    pub fn add(&mut self, word: &[u8], timestamp_ms: i64) -> (Entry, bool) {
+    pub fn add(&mut self, word: &[u8], timestamp_ms: i64) -> (WordState, bool) {
         self.total = self.total.wrapping_add(1);
-        let Some(Slot { entry, round }) = self.slots.get_mut(word) else {
-            let entry = Entry { count: 1, timestamp_ms };
-            self.slots.insert(word, Slot { entry, round: self.round });
-            return (entry, true);
+        let Some(Slot { state, round }) = self.slots.get_mut(word) else {
+            let state = WordState { count: 1, timestamp_ms };
+            self.slots.insert(word, Slot { state, round: self.round });
+            return (state, true);
         };
-        *entry = Entry { count: entry.count.wrapping_add(1), timestamp_ms: entry.timestamp_ms.max(timestamp_ms) };
-        (*entry, std::mem::replace(round, self.round) != self.round)
+        *state = WordState { count: state.count.wrapping_add(1), timestamp_ms: state.timestamp_ms.max(timestamp_ms) };
+        (*state, std::mem::replace(round, self.round) != self.round)
     }
 
     pub fn start_round(&mut self) {
@@ -81,24 +81,24 @@ impl Table {
     }
 
     /// Applies a record of a changelog whose values `decode` reads. A tombstone removes its word.
-    pub fn apply(&mut self, record: &Record<'_>, decode: fn(&Record<'_>) -> Result<Entry>) -> Result<()> {
+    pub fn apply(&mut self, record: &Record<'_>, decode: fn(&Record<'_>) -> Result<WordState>) -> Result<()> {
         let word = record.key.unwrap_or_default();
-        let entry = record.value.map(|_| decode(record)).transpose().at(format_args!("offset {}", record.offset))?;
-        let old = match entry {
-            Some(entry) => self.slots.insert(word, Slot { entry, round: 0 }),
+        let state = record.value.map(|_| decode(record)).transpose().at(format_args!("offset {}", record.offset))?;
+        let old = match state {
+            Some(state) => self.slots.insert(word, Slot { state, round: 0 }),
             None => self.slots.remove(word),
         };
-        let (added, removed) = (entry.map_or(0, |entry| entry.count), old.map_or(0, |old| old.entry.count));
+        let (added, removed) = (state.map_or(0, |state| state.count), old.map_or(0, |old| old.state.count));
         self.total = self.total.wrapping_add(added).wrapping_sub(removed);
         Ok(())
     }
 
-    pub fn get(&self, word: &[u8]) -> Option<Entry> {
-        self.slots.get(word).map(|slot| slot.entry)
+    pub fn get(&self, word: &[u8]) -> Option<WordState> {
+        self.slots.get(word).map(|slot| slot.state)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&[u8], Entry)> {
-        self.slots.iter().map(|(word, slot)| (word, slot.entry))
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], WordState)> {
+        self.slots.iter().map(|(word, slot)| (word, slot.state))
     }
 
     /// The sum of the counts.
@@ -109,8 +109,8 @@ impl Table {
     /// The most frequent words, and among equals the first in byte order.
     pub fn top(&self, count: usize) -> Vec<(&[u8], i64)> {
         let mut best = BinaryHeap::new();
-        for (word, entry) in self.iter() {
-            best.push((Reverse(entry.count), word));
+        for (word, state) in self.iter() {
+            best.push((Reverse(state.count), word));
             if best.len() > count {
                 best.pop();
             }
@@ -125,11 +125,11 @@ mod tests {
 
     #[test]
     fn a_word_keeps_its_latest_time_and_changes_once_a_round() {
-        let mut table = Table::default();
-        assert_eq!(table.add(b"a", 5), (Entry { count: 1, timestamp_ms: 5 }, true));
-        assert_eq!(table.add(b"a", 3), (Entry { count: 2, timestamp_ms: 5 }, false));
+        let mut table = CountTable::default();
+        assert_eq!(table.add(b"a", 5), (WordState { count: 1, timestamp_ms: 5 }, true));
+        assert_eq!(table.add(b"a", 3), (WordState { count: 2, timestamp_ms: 5 }, false));
         table.start_round();
-        assert_eq!(table.add(b"a", 9), (Entry { count: 3, timestamp_ms: 9 }, true));
+        assert_eq!(table.add(b"a", 9), (WordState { count: 3, timestamp_ms: 9 }, true));
         table.add(b"c", 0);
         table.add(b"b", 0);
         assert_eq!((table.top(2), table.total()), (vec![(&b"a"[..], 3), (b"b", 1)], 5));
@@ -138,14 +138,14 @@ mod tests {
     #[test]
     fn format_1_stays_as_documented() {
         let value = b"\x01\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\x01\0";
-        assert_eq!(&Entry { count: 7, timestamp_ms: 256 }.encode(), value);
-        let mut table = Table::default();
-        let mut apply = |value| table.apply(&Record { key: Some(b"a"), value, ..Record::default() }, Entry::decode);
+        assert_eq!(&WordState { count: 7, timestamp_ms: 256 }.encode(), value);
+        let mut table = CountTable::default();
+        let mut apply = |value| table.apply(&Record { key: Some(b"a"), value, ..Record::default() }, WordState::decode);
         assert!(apply(Some(b"\x02")).unwrap_err().to_string().contains("format 2"));
         assert!(apply(Some(&value[..9])).is_err());
         for value in [Some(&value[..]), None, Some(value), Some(value)] {
             apply(value).unwrap();
         }
-        assert_eq!((table.get(b"a"), table.total()), (Some(Entry { count: 7, timestamp_ms: 256 }), 7));
+        assert_eq!((table.get(b"a"), table.total()), (Some(WordState { count: 7, timestamp_ms: 256 }), 7));
     }
 }

@@ -1,11 +1,11 @@
 //! The most frequent words, from a changelog or from a cassette of sentences.
 
 use super::scan::read_changelog;
-use super::table::{Entry, Table};
+use super::table::{CountTable, WordState};
 use super::{Application, Split};
 use crate::kafka::{Cluster, OffsetSpec};
 use crate::pipeline::{Job, Location, Outcome, Selection, Source, Window};
-use crate::{At, Error, Result};
+use crate::{At, Error, Parameter, Result};
 
 /// The head of a table of counts.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,16 +24,17 @@ impl Ranking {
         let name = application.changelog();
         let Some(changelog) = cluster.find_topics(std::slice::from_ref(&name)).await?.pop() else {
             return Err(Error::failed(format_args!("{application} has no counts, as there is no topic {name}"))
-                .hint("run `ktape count` first, or give --application-id or --cassette"));
+                .hint_with("run the word count first, or name another one", Parameter::ApplicationId)
+                .hint_with("or count a recording", Parameter::Cassette));
         };
         let partitions: Vec<_> = changelog.partitions().collect();
-        Ok(Self::of(&read_changelog(cluster, &partitions, OffsetSpec::StableEnd, Entry::decode).await?, length))
+        Ok(Self::of(&read_changelog(cluster, &partitions, OffsetSpec::StableEnd, WordState::decode).await?, length))
     }
 
     /// Counts the words of a cassette's values, and gives the first `length`.
-    pub async fn of_cassette(tape: Selection, split: Split, length: usize, job: &Job) -> Result<(Self, Outcome)> {
-        let mut source = Source::open(&Location::Cassette(tape), &Window::default(), false, job).await?;
-        let (mut table, mut lower_case) = (Table::default(), String::new());
+    pub async fn of_cassette(cassette: Selection, split: Split, length: usize, job: &Job) -> Result<(Self, Outcome)> {
+        let mut source = Source::open(&Location::Cassette(cassette), &Window::default(), false, job).await?;
+        let (mut table, mut lower_case) = (CountTable::default(), String::new());
         while !job.stop.is_cancelled()
             && let Some(chunk) = source.next().await?
         {
@@ -50,7 +51,7 @@ impl Ranking {
         Ok((Self::of(&table, length), job.outcome(true)))
     }
 
-    fn of(table: &Table, length: usize) -> Self {
+    fn of(table: &CountTable, length: usize) -> Self {
         let top = table.top(length).into_iter();
         Self {
             top: top.map(|(word, count)| (String::from_utf8_lossy(word).into_owned(), count.unsigned_abs())).collect(),

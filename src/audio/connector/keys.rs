@@ -15,13 +15,13 @@ use crate::{At, Error, Result};
 /// Past this, the properties reader refuses the file.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-pub(super) struct Keys<'a> {
+pub(super) struct ConnectorKeys<'a> {
     pub path: &'a Path,
     pub own: Layer,
     pub worker: &'a Layer,
 }
 
-impl<'a> Keys<'a> {
+impl<'a> ConnectorKeys<'a> {
     /// Reads properties, or the JSON that Connect's REST interface takes.
     pub fn read(path: &'a Path, worker: &'a Layer) -> Result<Self> {
         let own = match json_text(path).at(path.display())? {

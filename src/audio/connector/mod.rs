@@ -5,9 +5,9 @@ mod settings;
 
 use std::path::Path;
 
-use self::keys::Keys;
-use self::settings::{Kind, SinkSettings, SourceSettings};
-use super::stream::Listener;
+use self::keys::ConnectorKeys;
+use self::settings::{ConnectorKind, SinkSettings, SourceSettings};
+use super::stream::StreamReader;
 use super::{Capture, Playback, PlaybackOptions, Playout};
 use crate::kafka::Cluster;
 use crate::kafka::settings::Layer;
@@ -20,11 +20,11 @@ pub struct Connector {
     pub name: String,
     /// Its connection settings, weakest first.
     pub connection: Vec<Layer>,
-    kind: Kind,
+    kind: ConnectorKind,
 }
 
 /// A connector that is ready to run.
-pub enum Task {
+pub enum OpenConnector {
     /// From the microphone to a topic.
     Source(Box<Capture>),
     /// From topics to the speakers.
@@ -34,23 +34,25 @@ pub enum Task {
 impl Connector {
     /// Reads a connector's file, as properties or as JSON, over its worker's settings.
     pub fn read(path: &Path, worker: &Layer) -> Result<Self> {
-        let keys = Keys::read(path, worker)?;
-        let kind = Kind::from_keys(&keys)?;
-        let client = if matches!(kind, Kind::Source(_)) { "producer." } else { "consumer." };
+        let keys = ConnectorKeys::read(path, worker)?;
+        let kind = ConnectorKind::from_keys(&keys)?;
+        let client = if matches!(kind, ConnectorKind::Source(_)) { "producer." } else { "consumer." };
         let connection = vec![worker.clone(), worker.under(client), keys.own.under(client).under("override.")];
         Ok(Self { name: keys.get("name").map_or_else(|| path.display().to_string(), str::to_owned), connection, kind })
     }
 
     /// Whether it writes to Kafka.
     pub fn is_source(&self) -> bool {
-        matches!(self.kind, Kind::Source(_))
+        matches!(self.kind, ConnectorKind::Source(_))
     }
 
     /// Opens its device and its topics.
-    pub async fn open(self, cluster: &Cluster, job: &Job) -> Result<Task> {
+    pub async fn open(self, cluster: &Cluster, job: &Job) -> Result<OpenConnector> {
         Ok(match self.kind {
-            Kind::Source(settings) => Task::Source(Box::new(open_source(settings, cluster, job).await?)),
-            Kind::Sink(settings) => Task::Sink(Box::new(open_sink(settings, cluster, job).await?)),
+            ConnectorKind::Source(settings) => {
+                OpenConnector::Source(Box::new(open_source(settings, cluster, job).await?))
+            }
+            ConnectorKind::Sink(settings) => OpenConnector::Sink(Box::new(open_sink(settings, cluster, job).await?)),
         })
     }
 }
@@ -58,15 +60,15 @@ impl Connector {
 async fn open_source(settings: SourceSettings, cluster: &Cluster, job: &Job) -> Result<Capture> {
     let SourceSettings { topic, creation, address, options } = settings;
     if creation.is_none() && cluster.find_topics(&[topic.as_str().into()]).await?.is_empty() {
-        let way_out = "create it, or add topic.creation.default.partitions=1 to the connector's file";
-        return Err(Error::failed(format_args!("there is no topic {topic}")).hint(way_out));
+        let advice = "create it, or add topic.creation.default.partitions=1 to the connector's file";
+        return Err(Error::failed(format_args!("there is no topic {topic}")).hint(advice));
     }
     Capture::open_at(&Destination::Topic(cluster.clone(), topic, creation), address, options, job).await
 }
 
 async fn open_sink(settings: SinkSettings, cluster: &Cluster, job: &Job) -> Result<Playback> {
     let SinkSettings { topics, from, format, expects_json } = settings;
-    let listener = Listener::subscribe(cluster, topics, from, format, expects_json, job).await?;
+    let reader = StreamReader::subscribe(cluster, topics, from, format, expects_json, job).await?;
     let options = PlaybackOptions { device: None, playout: Playout::Exact, follow: true, duration: None };
-    Playback::of(listener, format.or_default()?, options, job).await
+    Playback::of(reader, format.or_default()?, options, job).await
 }

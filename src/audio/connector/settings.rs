@@ -1,19 +1,19 @@
 //! What kafka-connect-sound's keys mean.
 
-use super::keys::Keys;
-use crate::audio::encoding::Kind as SampleKind;
+use super::keys::ConnectorKeys;
+use crate::audio::encoding::SampleKind;
 use crate::audio::format::{CHANNELS, SAMPLE_RATES_HZ};
-use crate::audio::stream::{Address, Wrapping};
+use crate::audio::stream::{StreamAddress, Wrapping};
 use crate::audio::{CaptureOptions, Encoding, PartialFormat};
 use crate::pipeline::{Creation, Position, TopicFilter};
-use crate::{Error, Result, check_topic_name};
+use crate::{Error, Parameter, Result, check_topic_name};
 
 const PACKAGE: &str = "com.github.c0urante.kafka.connect.sound";
 const DEFAULT_BUFFER_BYTES: usize = 1024;
 const MAX_BUFFER_BYTES: usize = 16 << 20;
 const BOOLEANS: [(&str, bool); 2] = [("true", true), ("false", false)];
 
-pub(super) enum Kind {
+pub(super) enum ConnectorKind {
     Source(SourceSettings),
     Sink(SinkSettings),
 }
@@ -21,7 +21,7 @@ pub(super) enum Kind {
 pub(super) struct SourceSettings {
     pub topic: String,
     pub creation: Option<Creation>,
-    pub address: Address,
+    pub address: StreamAddress,
     pub options: CaptureOptions,
 }
 
@@ -32,8 +32,8 @@ pub(super) struct SinkSettings {
     pub expects_json: bool,
 }
 
-impl Kind {
-    pub fn from_keys(keys: &Keys<'_>) -> Result<Self> {
+impl ConnectorKind {
+    pub fn from_keys(keys: &ConnectorKeys<'_>) -> Result<Self> {
         let class = keys.required("connector.class")?;
         let is_source = is_class(class, PACKAGE, "MicrophoneSource", "Connector");
         if !is_source && !is_class(class, PACKAGE, "SpeakersSink", "Connector") {
@@ -67,13 +67,14 @@ fn is_json_converter(class: &str) -> bool {
     is_class(class, "org.apache.kafka.connect.json", "Json", "Converter")
 }
 
-fn refuse_unsupported(keys: &Keys<'_>) -> Result<()> {
+fn refuse_unsupported(keys: &ConnectorKeys<'_>) -> Result<()> {
     if keys.get("transforms").is_some() {
         return Err(keys.refuse("transforms", "ktape cannot run transforms"));
     }
     if keys.get("encoding").is_some() {
-        let way_out = "its topics hold audio files, which `ktape cat --format raw` gives back";
-        return Err(keys.refuse("encoding", "this key is from version 0.x of the connector").hint(way_out));
+        return Err(keys
+            .refuse("encoding", "this key is from version 0.x of the connector")
+            .hint_with("its topics hold audio files, which you can decode", Parameter::ImportRaw));
     }
     // A source writes no key and a sink reads none, so any converter that Connect ships for them does the same.
     let is_string_converter = |class| is_class(class, "org.apache.kafka.connect.storage", "String", "Converter");
@@ -85,7 +86,7 @@ fn refuse_unsupported(keys: &Keys<'_>) -> Result<()> {
     }
 }
 
-fn wrapping(keys: &Keys<'_>) -> Result<Wrapping> {
+fn wrapping(keys: &ConnectorKeys<'_>) -> Result<Wrapping> {
     const SCHEMAS: &str = "value.converter.schemas.enable";
     match keys.inherited("value.converter") {
         Some(class) if is_json_converter(class) => {
@@ -101,7 +102,7 @@ fn wrapping(keys: &Keys<'_>) -> Result<Wrapping> {
     }
 }
 
-fn format(keys: &Keys<'_>) -> Result<PartialFormat> {
+fn format(keys: &ConnectorKeys<'_>) -> Result<PartialFormat> {
     let expected = format!("a whole number from {} to {} Hz", SAMPLE_RATES_HZ.start(), SAMPLE_RATES_HZ.end());
     let is_rate = |hz: &f64| hz.fract() == 0.0 && SAMPLE_RATES_HZ.contains(&(*hz as u32));
     let sample_rate = keys.number("sample.rate", &expected, is_rate)?.map(|hz| hz as u32);
@@ -117,7 +118,12 @@ fn format(keys: &Keys<'_>) -> Result<PartialFormat> {
     Ok(PartialFormat { sample_rate, channels, encoding })
 }
 
-fn source(keys: &Keys<'_>, format: PartialFormat, wrapping: Wrapping, buffer_bytes: usize) -> Result<SourceSettings> {
+fn source(
+    keys: &ConnectorKeys<'_>,
+    format: PartialFormat,
+    wrapping: Wrapping,
+    buffer_bytes: usize,
+) -> Result<SourceSettings> {
     let topic = keys.required("topic")?.to_owned();
     check_topic_name(&topic).map_err(|error| keys.refuse("topic", error))?;
     let partition = keys.number("partition", "0 or more", |index: &i32| *index >= 0)?;
@@ -127,12 +133,12 @@ fn source(keys: &Keys<'_>, format: PartialFormat, wrapping: Wrapping, buffer_byt
     Ok(SourceSettings {
         topic,
         creation: creation(keys)?,
-        address: Address { key: None, partition, wrapping },
+        address: StreamAddress { key: None, partition, wrapping },
         options,
     })
 }
 
-fn creation(keys: &Keys<'_>) -> Result<Option<Creation>> {
+fn creation(keys: &ConnectorKeys<'_>) -> Result<Option<Creation>> {
     const PREFIX: &str = "topic.creation.default.";
     let count =
         |name| keys.number(&format!("{PREFIX}{name}"), "1 or more, or -1", |count: &i16| *count == -1 || *count > 0);
@@ -147,7 +153,7 @@ fn creation(keys: &Keys<'_>) -> Result<Option<Creation>> {
     }))
 }
 
-fn topics(keys: &Keys<'_>) -> Result<TopicFilter> {
+fn topics(keys: &ConnectorKeys<'_>) -> Result<TopicFilter> {
     let listed = keys.get("topics").unwrap_or_default().split(',').map(str::trim).filter(|name| !name.is_empty());
     let names: Vec<_> = listed.map(str::to_owned).collect();
     names.iter().try_for_each(|name| check_topic_name(name)).map_err(|error| keys.refuse("topics", error))?;
@@ -160,7 +166,7 @@ fn topics(keys: &Keys<'_>) -> Result<TopicFilter> {
     }
 }
 
-fn start(keys: &Keys<'_>) -> Result<Position> {
+fn start(keys: &ConnectorKeys<'_>) -> Result<Position> {
     let choices = [("earliest", Position::Beginning), ("latest", Position::End)];
     let own = keys.choice("consumer.override.auto.offset.reset", &choices)?;
     let chosen = if own.is_some() { own } else { keys.choice("consumer.auto.offset.reset", &choices)? };
@@ -185,9 +191,10 @@ mod tests {
 
     fn source_of(worker: &str, own: &str) -> SourceSettings {
         let own = layer(&format!("connector.class=MicrophoneSource topic=t {own}"));
-        match Kind::from_keys(&Keys { path: Path::new("test"), own, worker: &layer(worker) }).unwrap() {
-            Kind::Source(settings) => settings,
-            Kind::Sink(_) => panic!("a sink"),
+        match ConnectorKind::from_keys(&ConnectorKeys { path: Path::new("test"), own, worker: &layer(worker) }).unwrap()
+        {
+            ConnectorKind::Source(settings) => settings,
+            ConnectorKind::Sink(_) => panic!("a sink"),
         }
     }
 

@@ -14,9 +14,9 @@ pub(super) fn list() -> Result<Vec<DeviceInfo>> {
     Err(left_out())
 }
 
-pub(super) enum Running {}
+pub(super) enum RunningDevice {}
 
-impl Running {
+impl RunningDevice {
     pub(super) fn open(_: Option<&str>, _: Format, _: Duration, _: Callback) -> Result<(Self, String)> {
         Err(left_out())
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, mpsc};
 
-use super::shortfall::Shortfall;
+use super::drops::DropDetector;
 use super::{Callback, Device, FULL_SCALE, LONGEST_PERIOD, SHORTEST_PERIOD};
 use crate::Result;
 use crate::audio::{Format, Meter};
@@ -26,7 +26,7 @@ pub(in crate::audio) struct Piece {
 }
 
 #[derive(Default)]
-struct Shared {
+struct CaptureState {
     /// Until this is set, the device runs but its sound is ignored.
     wanted: AtomicBool,
     backlog_frames: AtomicU64,
@@ -39,7 +39,7 @@ struct Shared {
 pub(in crate::audio) struct Microphone {
     device: Device,
     pieces: mpsc::UnboundedSender<Option<Piece>>,
-    shared: Arc<Shared>,
+    shared: Arc<CaptureState>,
 }
 
 /// What a [`Microphone`] has captured.
@@ -47,7 +47,7 @@ pub(in crate::audio) struct Captured {
     format: Format,
     /// `None` marks the end: a device that hangs never drops its sender.
     pieces: mpsc::UnboundedReceiver<Option<Piece>>,
-    shared: Arc<Shared>,
+    shared: Arc<CaptureState>,
 }
 
 impl Microphone {
@@ -59,20 +59,21 @@ impl Microphone {
         length: Option<Duration>,
         meter: &Meter,
     ) -> Result<(Self, Captured)> {
-        let ((sender, pieces), shared) = (mpsc::unbounded_channel(), Arc::<Shared>::default());
-        let mut tap = Tap {
+        let ((sender, pieces), shared) = (mpsc::unbounded_channel(), Arc::<CaptureState>::default());
+        let mut callback = InputCallback {
             format,
             frames_left: length.map_or(u64::MAX, |length| format.frames_in(length)),
             delivered_frames: 0,
             opened: Instant::now(),
-            shortfall: Shortfall::default(),
+            drops: DropDetector::default(),
             pieces: sender.clone(),
             shared: shared.clone(),
             meter: meter.clone(),
         };
         let period = chunk.clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
         let device =
-            Device::open(name, format, period, Callback::Input(Box::new(move |samples| tap.take(samples)))).await?;
+            Device::open(name, format, period, Callback::Input(Box::new(move |samples| callback.take(samples))))
+                .await?;
         Ok((Self { device, pieces: sender, shared: shared.clone() }, Captured { format, pieces, shared }))
     }
 
@@ -113,25 +114,25 @@ impl Captured {
 }
 
 /// The device's side, which never waits.
-struct Tap {
+struct InputCallback {
     format: Format,
     frames_left: u64,
     delivered_frames: u64,
     opened: Instant,
-    shortfall: Shortfall,
+    drops: DropDetector,
     pieces: mpsc::UnboundedSender<Option<Piece>>,
-    shared: Arc<Shared>,
+    shared: Arc<CaptureState>,
     meter: Meter,
 }
 
-impl Tap {
+impl InputCallback {
     fn take(&mut self, samples: &[i32]) {
         let channels = usize::from(self.format.channels);
         let frames = ((samples.len() / channels) as u64).min(self.frames_left);
         if frames > 0 && self.shared.wanted.load(Relaxed) {
             self.frames_left -= frames;
             self.delivered_frames += frames;
-            let missing = self.shortfall.note(self.opened.elapsed(), self.format.length_of(self.delivered_frames));
+            let missing = self.drops.note(self.opened.elapsed(), self.format.length_of(self.delivered_frames));
             self.shared.lost_frames.fetch_add(self.format.frames_in(missing), Relaxed);
             self.keep(&samples[..frames as usize * channels], frames);
         }
@@ -164,13 +165,13 @@ mod tests {
     #[tokio::test]
     async fn the_backlog_holds_over_a_minute_and_counts_what_it_cannot() {
         let format = Format::new(8_000, 6, "f64le".parse().unwrap()).unwrap();
-        let ((sender, pieces), shared) = (mpsc::unbounded_channel(), Arc::<Shared>::default());
-        let mut tap = Tap {
+        let ((sender, pieces), shared) = (mpsc::unbounded_channel(), Arc::<CaptureState>::default());
+        let mut callback = InputCallback {
             format,
             frames_left: u64::MAX,
             delivered_frames: 0,
             opened: Instant::now(),
-            shortfall: Shortfall::default(),
+            drops: DropDetector::default(),
             pieces: sender,
             shared: shared.clone(),
             meter: Meter::default(),
@@ -179,12 +180,12 @@ mod tests {
         let mut captured = Captured { format, pieces, shared };
         let second = vec![1 << 20; 8_000 * 6];
 
-        (0..93).for_each(|_| tap.take(&second));
+        (0..93).for_each(|_| callback.take(&second));
         for _ in 0..90 {
             assert_eq!(captured.next().await.unwrap().lost_frames, 0);
         }
         assert!(captured.is_caught_up());
-        tap.take(&second);
+        callback.take(&second);
         assert_eq!(captured.next().await.unwrap().lost_frames, 3 * 8_000);
     }
 }

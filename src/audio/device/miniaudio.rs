@@ -46,13 +46,13 @@ fn enumerate(context: &Context) -> Result<(Vec<DeviceInfo>, Vec<DeviceId>)> {
     Ok((devices, ids))
 }
 
-pub(super) struct Running {
+pub(super) struct RunningDevice {
     device: Device<i32>,
     direction: Direction,
     active: Arc<AtomicBool>,
 }
 
-impl Running {
+impl RunningDevice {
     /// Starts a device, and says what it is called.
     pub(super) fn open(
         name: Option<&str>,

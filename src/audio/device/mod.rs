@@ -6,8 +6,8 @@
 #[cfg_attr(feature = "devices", path = "miniaudio.rs")]
 #[cfg_attr(not(feature = "devices"), path = "absent.rs")]
 mod backend;
+mod drops;
 mod microphone;
-mod shortfall;
 mod speakers;
 
 use std::fmt;
@@ -24,7 +24,7 @@ pub use speakers::Playout;
 pub(super) use speakers::Speakers;
 
 use super::Format;
-use crate::{Error, Result};
+use crate::{Error, Parameter, Result};
 
 const OPEN_LIMIT: Duration = Duration::from_secs(4);
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
@@ -58,7 +58,7 @@ impl fmt::Display for Direction {
 /// A device that the system offers.
 #[derive(Clone, Debug, Serialize)]
 pub struct DeviceInfo {
-    /// What `--device` takes.
+    /// What it is chosen by.
     pub name: String,
     /// Whether it records or plays.
     pub direction: Direction,
@@ -88,11 +88,10 @@ fn choose<'a>(devices: &'a [DeviceInfo], direction: Direction, name: Option<&str
     let first = offered().next().ok_or_else(none)?;
     let Some(name) = name else {
         let chosen = offered().find(|(_, device)| device.default).unwrap_or(first);
-        // PulseAudio's stand-ins for a missing device: the sound of the speakers, and a sink that plays nothing.
+        // PulseAudio's placeholders for a missing device: the sound of the speakers, and a sink that plays nothing.
         if chosen.1.name.starts_with("Monitor of ") || chosen.1.name == "Dummy Output" {
-            let stand_in =
-                format_args!("the default is {:?}; to use one of {}, name it with --device", chosen.1.name, names());
-            return Err(none().hint(stand_in));
+            let placeholder = format_args!("the default is {:?}; to use one of {}, name it", chosen.1.name, names());
+            return Err(none().hint_with(placeholder, Parameter::Device));
         }
         return Ok(chosen);
     };
@@ -131,7 +130,7 @@ impl Device {
         let ((opened, opening), (stop, stopped)) = (oneshot::channel(), mpsc::channel());
         let (fault, faults) = tokio::sync::mpsc::channel(1);
         thread::Builder::new().name("sound device".into()).spawn(move || {
-            match backend::Running::open(name.as_deref(), format, period, callback) {
+            match backend::RunningDevice::open(name.as_deref(), format, period, callback) {
                 Ok((running, name)) => {
                     let _ = opened.send(Ok(name));
                     let _ = watch(&running, &stopped).map(|cause| fault.try_send(cause));
@@ -156,7 +155,7 @@ impl Device {
 }
 
 /// Watches a device until it is told to stop, or the device fails. One that vanishes often just goes quiet.
-fn watch(running: &backend::Running, stopped: &mpsc::Receiver<()>) -> Option<&'static str> {
+fn watch(running: &backend::RunningDevice, stopped: &mpsc::Receiver<()>) -> Option<&'static str> {
     let mut idle_checks = 0;
     while stopped.recv_timeout(CHECK_INTERVAL) == Err(RecvTimeoutError::Timeout) {
         idle_checks = if running.take_activity() { 0 } else { idle_checks + 1 };

@@ -27,7 +27,7 @@ pub enum Playout {
 }
 
 #[derive(Default)]
-struct Shared {
+struct PlaybackState {
     repairs: Mutex<Repairs>,
     /// The silence played since the last sound.
     idle_frames: AtomicU64,
@@ -39,7 +39,7 @@ pub(in crate::audio) struct Speakers {
     period: Duration,
     queue: Producer<i32>,
     used: bool,
-    shared: Arc<Shared>,
+    shared: Arc<PlaybackState>,
 }
 
 impl Speakers {
@@ -49,9 +49,10 @@ impl Speakers {
             Playout::Live(delay) => (delay, (delay / 2).clamp(SHORTEST_PERIOD, LONGEST_PERIOD)),
         };
         let (queue, queued) = RingBuffer::new(format.frames_in(delay + QUEUE) as usize * usize::from(format.channels));
-        let (jitter, shared) = (Jitter::new(format, delay, playout != Playout::Exact), Arc::<Shared>::default());
-        let mut feed = Feed { format, queued, jitter, shared: shared.clone(), meter: meter.clone() };
-        let device = Device::open(name, format, period, Callback::Output(Box::new(move |out| feed.fill(out)))).await?;
+        let (jitter, shared) = (Jitter::new(format, delay, playout != Playout::Exact), Arc::<PlaybackState>::default());
+        let mut callback = OutputCallback { format, queued, jitter, shared: shared.clone(), meter: meter.clone() };
+        let device =
+            Device::open(name, format, period, Callback::Output(Box::new(move |out| callback.fill(out)))).await?;
         Ok(Self { device, format, period, queue, used: false, shared })
     }
 
@@ -105,15 +106,15 @@ impl Speakers {
 }
 
 /// The device's side, which neither waits nor allocates.
-struct Feed {
+struct OutputCallback {
     format: Format,
     queued: Consumer<i32>,
     jitter: Jitter,
-    shared: Arc<Shared>,
+    shared: Arc<PlaybackState>,
     meter: Meter,
 }
 
-impl Feed {
+impl OutputCallback {
     fn fill(&mut self, out: &mut [i32]) {
         let channels = usize::from(self.format.channels);
         let wanted = (out.len() / channels) as u64;

@@ -6,12 +6,12 @@ use flac_codec::Error as FlacError;
 use flac_codec::decode::FlacSampleReader;
 use flac_codec::metadata::Metadata;
 
-use super::{Emit, changes, damaged, read_error};
+use super::{OnSound, changes, damaged, read_error};
 use crate::audio::{Encoding, Format};
 use crate::{Error, Result};
 
 /// Decodes a FLAC file, or several that were joined end to end.
-pub(super) fn read(input: &mut impl BufRead, emit: &mut Emit<'_>) -> Result<()> {
+pub(super) fn read(input: &mut impl BufRead, emit: &mut OnSound<'_>) -> Result<()> {
     loop {
         read_one(input, emit)?;
         match input.fill_buf()? {
@@ -22,7 +22,7 @@ pub(super) fn read(input: &mut impl BufRead, emit: &mut Emit<'_>) -> Result<()> 
     }
 }
 
-fn read_one(input: &mut impl BufRead, emit: &mut Emit<'_>) -> Result<()> {
+fn read_one(input: &mut impl BufRead, emit: &mut OnSound<'_>) -> Result<()> {
     let mut flac = FlacSampleReader::new(input).map_err(explain)?;
     let bits = flac.bits_per_sample();
     let format = Format::new(flac.sample_rate(), flac.channel_count().into(), Encoding::signed(bits))?;

@@ -13,7 +13,7 @@ use symphonia::core::packet::Packet;
 use symphonia::core::units::Duration as Ticks;
 
 use super::mp4::{AudioOnly, Edit};
-use super::{Emit, changes, cut_short, damaged, read_error, unsupported};
+use super::{OnSound, changes, cut_short, damaged, read_error, unsupported};
 use crate::audio::{Encoding, Format};
 use crate::{Error, Result};
 
@@ -21,13 +21,13 @@ use crate::{Error, Result};
 const TRIAL_PACKETS: usize = 3;
 
 /// Symphonia is not told that the input can seek: it would guess an MP3's length, and drop whatever lies past that.
-pub(super) fn read_packets(input: impl Read + Send + Sync + 'static, emit: &mut Emit<'_>) -> Result<()> {
+pub(super) fn read_packets(input: impl Read + Send + Sync + 'static, emit: &mut OnSound<'_>) -> Result<()> {
     let mut reader = open(Box::new(ReadOnlySource::new(input)))?;
     while read_track(reader.as_mut(), None, emit)? {}
     Ok(())
 }
 
-pub(super) fn read_mp4(file: File, extent: Range<u64>, emit: &mut Emit<'_>) -> Result<()> {
+pub(super) fn read_mp4(file: File, extent: Range<u64>, emit: &mut OnSound<'_>) -> Result<()> {
     let (mp4, edit) = AudioOnly::open(file, extent)?;
     let is_cut = mp4.ends_inside_fragment()?;
     let read = read_track(open(Box::new(mp4))?.as_mut(), Some(edit), emit);
@@ -75,7 +75,7 @@ fn decoder_for(track: &Track) -> Result<(Box<dyn AudioDecoder>, Encoding)> {
 }
 
 /// Decodes the audio track, or the part of it that `edit` picks. Returns whether another track is chained to it.
-fn read_track(reader: &mut dyn FormatReader, edit: Option<Edit>, emit: &mut Emit<'_>) -> Result<bool> {
+fn read_track(reader: &mut dyn FormatReader, edit: Option<Edit>, emit: &mut OnSound<'_>) -> Result<bool> {
     let track = audio_track(reader)?.clone();
     let (mut decoder, encoding) = decoder_for(&track)?;
     let (mut position, mut samples, mut pcm) = (0, Vec::<f64>::new(), Vec::new());

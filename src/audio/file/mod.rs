@@ -9,11 +9,11 @@ mod wav;
 mod wav_header;
 mod write;
 
-pub use read::Input;
+pub use read::AudioInput;
 pub(super) use read::decode;
 pub use wav::read_wav;
-pub use write::Output;
-pub(super) use write::Writer;
+pub use write::AudioOutput;
+pub(super) use write::FileWriter;
 
 use std::io;
 use std::path::Path;
@@ -22,7 +22,7 @@ use super::Format;
 use crate::{Error, Result};
 
 /// Takes a file's sound as it is decoded, in whole frames.
-pub type Emit<'a> = dyn FnMut(Format, &[u8]) -> Result<()> + 'a;
+pub type OnSound<'a> = dyn FnMut(Format, &[u8]) -> Result<()> + 'a;
 
 fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase()

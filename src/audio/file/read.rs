@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use super::{Emit, changes, cut_short, extension, flac, lossy, read_wav, tags, unsupported};
+use super::{OnSound, changes, cut_short, extension, flac, lossy, read_wav, tags, unsupported};
 use crate::audio::format::WholeFrames;
 use crate::audio::{Format, PartialFormat};
 use crate::{Error, Parameter, Result};
@@ -41,14 +41,14 @@ const OTHER_EXTENSIONS: [(&str, &str); 5] =
 
 /// Where an audio file comes from.
 #[derive(Clone, Debug)]
-pub enum Input {
+pub enum AudioInput {
     /// A file, or a named pipe.
     Path(PathBuf),
     /// Standard input.
     Stdin,
 }
 
-impl fmt::Display for Input {
+impl fmt::Display for AudioInput {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Path(path) => path.display().fmt(f),
@@ -69,10 +69,10 @@ enum Container {
 }
 
 /// Decodes all of `input`, which must keep one format. `named` is the format of raw PCM.
-pub(in crate::audio) fn decode(input: &Input, named: PartialFormat, emit: &mut Emit<'_>) -> Result<()> {
+pub(in crate::audio) fn decode(input: &AudioInput, named: PartialFormat, emit: &mut OnSound<'_>) -> Result<()> {
     let (mut file, extension) = match input {
-        Input::Path(path) => (File::open(path)?, extension(path)),
-        Input::Stdin => (File::from(io::stdin().as_fd().try_clone_to_owned()?), String::new()),
+        AudioInput::Path(path) => (File::open(path)?, extension(path)),
+        AudioInput::Stdin => (File::from(io::stdin().as_fd().try_clone_to_owned()?), String::new()),
     };
     let mut head = Vec::new();
     let is_tagged = read_past_tags(&mut file, &mut head)?;
@@ -180,7 +180,7 @@ pub(super) fn read_pcm(
     reader: &mut dyn BufRead,
     format: Format,
     frames: &mut WholeFrames,
-    emit: &mut Emit<'_>,
+    emit: &mut OnSound<'_>,
 ) -> Result<()> {
     loop {
         let piece = reader.fill_buf()?;

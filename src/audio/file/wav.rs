@@ -4,7 +4,7 @@ use std::io::{self, BufRead, Read};
 
 use super::read::read_pcm;
 use super::wav_header::{TAG_EXTENSIBLE, kind_of_tag};
-use super::{Emit, cut_short, damaged, read_error, unsupported};
+use super::{OnSound, cut_short, damaged, read_error, unsupported};
 use crate::audio::format::WholeFrames;
 use crate::audio::{Encoding, Format};
 use crate::{Error, Result};
@@ -13,7 +13,7 @@ use crate::{Error, Result};
 const FIELDS_BYTES: u64 = 40;
 
 /// Decodes a WAV file, or several that were joined end to end, without seeking.
-pub fn read_wav(input: &mut dyn BufRead, emit: &mut Emit<'_>) -> Result<()> {
+pub fn read_wav(input: &mut dyn BufRead, emit: &mut OnSound<'_>) -> Result<()> {
     let mut wav = Wav { input, big_endian: false, left_bytes: None, wide_data_bytes: None, format: None };
     let mut has_sound = false;
     loop {
@@ -95,7 +95,7 @@ impl Wav<'_> {
         Format::new(sample_rate as u32, channels as u16, encoding)
     }
 
-    fn read_data(&mut self, size: u64, emit: &mut Emit<'_>) -> Result<()> {
+    fn read_data(&mut self, size: u64, emit: &mut OnSound<'_>) -> Result<()> {
         let format = self.format.ok_or_else(|| damaged("its sound comes before its format"))?;
         let size = match self.wide_data_bytes {
             Some(wide) if size == u64::from(u32::MAX) => Some(wide),

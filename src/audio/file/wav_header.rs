@@ -3,7 +3,7 @@
 use bytes::BufMut;
 
 use crate::audio::Format;
-use crate::audio::encoding::Kind;
+use crate::audio::encoding::SampleKind;
 
 const TAG_PCM: u16 = 1;
 const TAG_FLOAT: u16 = 3;
@@ -12,23 +12,23 @@ const TAG_MU_LAW: u16 = 7;
 /// The real tag follows, in a longer `fmt ` chunk.
 pub(super) const TAG_EXTENSIBLE: u16 = 0xfffe;
 
-pub(super) fn kind_of_tag(tag: u16, sample_bytes: usize) -> Option<Kind> {
+pub(super) fn kind_of_tag(tag: u16, sample_bytes: usize) -> Option<SampleKind> {
     match tag {
-        TAG_PCM if sample_bytes == 1 => Some(Kind::Unsigned),
-        TAG_PCM => Some(Kind::Signed),
-        TAG_FLOAT => Some(Kind::Float),
-        TAG_A_LAW => Some(Kind::ALaw),
-        TAG_MU_LAW => Some(Kind::MuLaw),
+        TAG_PCM if sample_bytes == 1 => Some(SampleKind::Unsigned),
+        TAG_PCM => Some(SampleKind::Signed),
+        TAG_FLOAT => Some(SampleKind::Float),
+        TAG_A_LAW => Some(SampleKind::ALaw),
+        TAG_MU_LAW => Some(SampleKind::MuLaw),
         _ => None,
     }
 }
 
-fn tag_of_kind(kind: Kind) -> u16 {
+fn tag_of_kind(kind: SampleKind) -> u16 {
     match kind {
-        Kind::Signed | Kind::Unsigned => TAG_PCM,
-        Kind::Float => TAG_FLOAT,
-        Kind::ALaw => TAG_A_LAW,
-        Kind::MuLaw => TAG_MU_LAW,
+        SampleKind::Signed | SampleKind::Unsigned => TAG_PCM,
+        SampleKind::Float => TAG_FLOAT,
+        SampleKind::ALaw => TAG_A_LAW,
+        SampleKind::MuLaw => TAG_MU_LAW,
     }
 }
 

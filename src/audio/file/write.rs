@@ -11,64 +11,66 @@ use tempfile::NamedTempFile;
 
 use super::{extension, wav_header};
 use crate::audio::convert::Converter;
-use crate::audio::encoding::Kind;
+use crate::audio::encoding::SampleKind;
 use crate::audio::{Encoding, Format};
-use crate::{At, Error, Result};
+use crate::{At, Error, Parameter, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Container {
+enum OutputKind {
     Wav,
     Flac,
     Raw,
 }
 
-enum Place {
-    File(Draft),
+enum OutputPlace {
+    File(PendingFile),
     Pipe(Box<dyn Write + Send>),
 }
 
 /// A temporary file, beside the one that it will become.
-struct Draft {
+struct PendingFile {
     file: NamedTempFile,
     path: PathBuf,
     overwrite: bool,
 }
 
 /// Where an audio file goes.
-pub struct Output {
-    container: Container,
-    place: Place,
+pub struct AudioOutput {
+    container: OutputKind,
+    place: OutputPlace,
 }
 
-impl Output {
+impl AudioOutput {
     /// A file of the kind that its extension names.
     pub fn file(path: &Path, overwrite: bool) -> Result<Self> {
         let container = match extension(path).as_str() {
-            "wav" => Container::Wav,
-            "flac" => Container::Flac,
-            "raw" | "pcm" => Container::Raw,
+            "wav" => OutputKind::Wav,
+            "flac" => OutputKind::Flac,
+            "raw" | "pcm" => OutputKind::Raw,
             _ => return Err(Error::usage("the name must end in .wav, .flac or .raw").at(path.display())),
         };
         if !overwrite && path.symlink_metadata().is_ok() {
-            return Err(Error::failed("the file exists").hint("add --force to replace it").at(path.display()));
+            return Err(Error::failed("the file exists").hint_with("replace it", Parameter::Force).at(path.display()));
         }
         let file = NamedTempFile::with_prefix_in(".ktape-", path.parent().unwrap_or(path)).at(path.display())?;
-        Ok(Self { container, place: Place::File(Draft { file, path: path.into(), overwrite }) })
+        Ok(Self { container, place: OutputPlace::File(PendingFile { file, path: path.into(), overwrite }) })
     }
 
     /// WAV with its length left open, as other programs write it to a pipe.
     pub fn pipe(pipe: impl Write + Send + 'static) -> Self {
-        Self { container: Container::Wav, place: Place::Pipe(Box::new(pipe)) }
+        Self { container: OutputKind::Wav, place: OutputPlace::Pipe(Box::new(pipe)) }
     }
 
     /// The format in which it can hold these samples unchanged.
     fn stored(&self, format: Format) -> Result<Format> {
         let encoding = match (self.container, format.encoding.kind()) {
-            (Container::Raw, _) => format.encoding,
-            (Container::Wav, _) => format.encoding.in_wav(),
-            (Container::Flac, Kind::Signed | Kind::Unsigned) => Encoding::signed(format.encoding.bytes() as u32 * 8),
-            (Container::Flac, Kind::MuLaw | Kind::ALaw) => Encoding::S16LE,
-            (Container::Flac, Kind::Float) => {
+            (OutputKind::Raw, _) => format.encoding,
+            (OutputKind::Wav, _) => format.encoding.in_wav(),
+            (OutputKind::Flac, SampleKind::Signed | SampleKind::Unsigned) => {
+                Encoding::signed(format.encoding.bytes() as u32 * 8)
+            }
+            (OutputKind::Flac, SampleKind::MuLaw | SampleKind::ALaw) => Encoding::S16LE,
+            (OutputKind::Flac, SampleKind::Float) => {
                 return Err(Error::usage(format_args!("FLAC cannot hold {} samples", format.encoding)).hint("use .wav"));
             }
         };
@@ -76,45 +78,47 @@ impl Output {
     }
 }
 
-impl fmt::Display for Output {
+impl fmt::Display for AudioOutput {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.place {
-            Place::File(draft) => draft.path.display().fmt(f),
-            Place::Pipe(_) => f.write_str("standard output"),
+            OutputPlace::File(pending) => pending.path.display().fmt(f),
+            OutputPlace::Pipe(_) => f.write_str("standard output"),
         }
     }
 }
 
-enum Encoder {
+enum SampleEncoder {
     Plain(BufWriter<Box<dyn Write + Send>>),
     Flac(Box<FlacByteWriter<BufWriter<File>, LittleEndian>>),
 }
 
-/// An audio file in the making. If it is dropped, no file is left.
-pub(in crate::audio) struct Writer {
-    encoder: Encoder,
+/// An audio file that is being written. If it is dropped, no file is left.
+pub(in crate::audio) struct FileWriter {
+    encoder: SampleEncoder,
     converter: Converter,
     data_bytes: u64,
-    container: Container,
-    draft: Option<Draft>,
+    container: OutputKind,
+    pending: Option<PendingFile>,
 }
 
-impl Writer {
-    pub fn new(output: Output, format: Format) -> Result<Self> {
+impl FileWriter {
+    pub fn new(output: AudioOutput, format: Format) -> Result<Self> {
         let (stored, container) = (output.stored(format)?, output.container);
-        let plain = |place: Box<dyn Write + Send>| -> Result<Encoder> {
+        let plain = |place: Box<dyn Write + Send>| -> Result<SampleEncoder> {
             let mut plain = BufWriter::new(place);
-            if container == Container::Wav {
+            if container == OutputKind::Wav {
                 plain.write_all(&wav_header::header(stored, None))?;
             }
-            Ok(Encoder::Plain(plain))
+            Ok(SampleEncoder::Plain(plain))
         };
-        let (encoder, draft) = match output.place {
-            Place::File(draft) if container == Container::Flac => (flac(draft.file.reopen()?, stored)?, Some(draft)),
-            Place::File(draft) => (plain(Box::new(draft.file.reopen()?))?, Some(draft)),
-            Place::Pipe(pipe) => (plain(pipe)?, None),
+        let (encoder, pending) = match output.place {
+            OutputPlace::File(pending) if container == OutputKind::Flac => {
+                (flac(pending.file.reopen()?, stored)?, Some(pending))
+            }
+            OutputPlace::File(pending) => (plain(Box::new(pending.file.reopen()?))?, Some(pending)),
+            OutputPlace::Pipe(pipe) => (plain(pipe)?, None),
         };
-        Ok(Self { encoder, converter: Converter::new(format, stored)?, data_bytes: 0, container, draft })
+        Ok(Self { encoder, converter: Converter::new(format, stored)?, data_bytes: 0, container, pending })
     }
 
     /// Appends whole frames.
@@ -122,19 +126,19 @@ impl Writer {
         let pcm = self.converter.convert(pcm)?;
         self.data_bytes += pcm.len() as u64;
         match &mut self.encoder {
-            Encoder::Plain(plain) => Ok(plain.write_all(&pcm)?),
-            Encoder::Flac(flac) => Ok(flac.write_all(&pcm)?),
+            SampleEncoder::Plain(plain) => Ok(plain.write_all(&pcm)?),
+            SampleEncoder::Flac(flac) => Ok(flac.write_all(&pcm)?),
         }
     }
 
     /// Completes the file, and gives it its name.
     pub fn finish(self) -> Result<()> {
         match self.encoder {
-            Encoder::Plain(mut plain) => plain.flush()?,
-            Encoder::Flac(flac) => flac.finalize().map_err(Error::failed)?,
+            SampleEncoder::Plain(mut plain) => plain.flush()?,
+            SampleEncoder::Flac(flac) => flac.finalize().map_err(Error::failed)?,
         }
-        let Some(Draft { mut file, path, overwrite }) = self.draft else { return Ok(()) };
-        if self.container == Container::Wav {
+        let Some(PendingFile { mut file, path, overwrite }) = self.pending else { return Ok(()) };
+        if self.container == OutputKind::Wav {
             let header = wav_header::header(self.converter.output(), Some(self.data_bytes));
             file.as_file().set_len(header.len() as u64 + self.data_bytes.next_multiple_of(2))?;
             file.write_all(&header)?;
@@ -145,10 +149,10 @@ impl Writer {
     }
 }
 
-fn flac(file: File, format: Format) -> Result<Encoder> {
+fn flac(file: File, format: Format) -> Result<SampleEncoder> {
     let (bits, channels) = (format.encoding.bytes() as u32 * 8, format.channels as u8);
     let writer =
         FlacByteWriter::new(BufWriter::new(file), Options::default(), format.sample_rate, bits, channels, None);
     let refusal = |cause| Error::usage(format_args!("FLAC cannot hold {format} ({cause})")).hint("use .wav");
-    Ok(Encoder::Flac(Box::new(writer.map_err(refusal)?)))
+    Ok(SampleEncoder::Flac(Box::new(writer.map_err(refusal)?)))
 }

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::wire::{Label, unwrap_json, unwrap_unlabelled};
+use super::wire::{SoundHeaders, unwrap_json, unwrap_unlabelled};
 use crate::audio::format::WholeFrames;
 use crate::audio::{Format, PartialFormat};
 use crate::batch::{Record, TopicPartition};
-use crate::{Error, Result};
+use crate::{Error, Parameter, Result};
 
 /// How audio files start. kafka-connect-sound 0.x cut them into records as they were.
 const FILE_SIGNATURES: [&[u8]; 5] = [b"RIFF", b"fLaC", b"OggS", b"ID3\x03", b"ID3\x04"];
@@ -20,9 +20,9 @@ pub(in crate::audio) struct Sound {
     pub offset: i64,
 }
 
-/// Where one partition's sound has come to.
+/// How far one partition's sound has been read.
 #[derive(Debug, Default)]
-struct Track {
+struct StreamState {
     key: Option<Vec<u8>>,
     format: Option<Format>,
     frames: WholeFrames,
@@ -34,13 +34,13 @@ pub(super) struct Assembler {
     named: PartialFormat,
     /// Whether records without headers are known to hold JSON.
     expects_json: bool,
-    tracks: HashMap<TopicPartition, Track>,
+    streams: HashMap<TopicPartition, StreamState>,
     lost: Duration,
 }
 
 impl Assembler {
     pub fn new(named: PartialFormat, expects_json: bool) -> Self {
-        Self { named, expects_json, tracks: HashMap::new(), lost: Duration::ZERO }
+        Self { named, expects_json, streams: HashMap::new(), lost: Duration::ZERO }
     }
 
     /// The sound that the records' positions skip over.
@@ -49,39 +49,39 @@ impl Assembler {
     }
 
     pub fn is_inside_frame(&self) -> bool {
-        self.tracks.values().any(|track| !track.frames.remainder().is_empty())
+        self.streams.values().any(|stream| !stream.frames.remainder().is_empty())
     }
 
     pub fn take(&mut self, partition: &TopicPartition, record: &Record<'_>) -> Result<Sound> {
-        let (label, value) = (Label::from_headers(record.headers)?, record.value.unwrap_or_default());
+        let (label, value) = (SoundHeaders::from_headers(record.headers)?, record.value.unwrap_or_default());
         let format = self.format_of(label)?;
         let pcm = match label {
             Some(label) => label.pcm_of(value)?,
             None if self.expects_json => unwrap_json(value)?.into(),
             None => unwrap_unlabelled(value)?,
         };
-        let track = self.tracks.entry(partition.clone()).or_default();
-        if track.format.is_none() && label.is_none() && FILE_SIGNATURES.iter().any(|start| pcm.starts_with(start)) {
-            let way_out = "decode it with `ktape cat --format raw ... | ktape audio import - ...`";
-            return Err(Error::failed("the records hold an audio file, not plain samples").hint(way_out));
+        let stream = self.streams.entry(partition.clone()).or_default();
+        if stream.format.is_none() && label.is_none() && FILE_SIGNATURES.iter().any(|start| pcm.starts_with(start)) {
+            return Err(Error::failed("the records hold an audio file, not plain samples")
+                .hint_with("decode it", Parameter::ImportRaw));
         }
-        if track.format != Some(format) {
-            *track = Track { format: Some(format), ..Track::default() };
+        if stream.format != Some(format) {
+            *stream = StreamState { format: Some(format), ..StreamState::default() };
         }
-        if track.key.as_deref() != record.key {
-            (track.key, track.next_position) = (record.key.map(Vec::from), None);
+        if stream.key.as_deref() != record.key {
+            (stream.key, stream.next_position) = (record.key.map(Vec::from), None);
         }
-        let pcm = track.frames.complete(&pcm, format);
+        let pcm = stream.frames.complete(&pcm, format);
         let position = label.and_then(|label| label.position);
-        if let Some((position, expected)) = position.zip(track.next_position) {
+        if let Some((position, expected)) = position.zip(stream.next_position) {
             self.lost = self.lost.saturating_add(format.length_of(position.saturating_sub(expected)));
         }
-        track.next_position = position.map(|position| position.saturating_add(format.frames_of(&pcm)));
+        stream.next_position = position.map(|position| position.saturating_add(format.frames_of(&pcm)));
         Ok(Sound { format, pcm, offset: record.offset })
     }
 
-    fn format_of(&self, label: Option<Label>) -> Result<Format> {
-        let Some(Label { format: stated, .. }) = label else { return self.named.or_default() };
+    fn format_of(&self, label: Option<SoundHeaders>) -> Result<Format> {
+        let Some(SoundHeaders { format: stated, .. }) = label else { return self.named.or_default() };
         let asked = self.named.over(stated)?;
         if asked == stated {
             return Ok(stated);
@@ -100,8 +100,8 @@ mod tests {
     use crate::batch::testing::seeded;
 
     fn take(assembler: &mut Assembler, value: &[u8], position: Option<u64>) -> Result<Vec<u8>> {
-        let label = position.map(|_| Label { format: Format::default(), position, is_json: false });
-        let headers = label.map(Label::to_headers).unwrap_or_default();
+        let label = position.map(|_| SoundHeaders { format: Format::default(), position, is_json: false });
+        let headers = label.map(SoundHeaders::to_headers).unwrap_or_default();
         let record = OwnedRecord { value: Some(value.into()), headers, ..OwnedRecord::default() };
         Ok(assembler.take(&TopicPartition::new("voice", 0), &record.as_record(&mut Vec::new()))?.pcm)
     }

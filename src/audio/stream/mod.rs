@@ -1,13 +1,13 @@
 //! Sound as records: one key on one partition.
 
 mod assembler;
-mod listener;
+mod reader;
 mod selection;
-mod sender;
 mod subscription;
 mod wire;
+mod writer;
 
-pub(super) use listener::Listener;
-pub use selection::{Selection, StreamId};
-pub(super) use sender::{Address, Sender};
-pub(super) use wire::{FORMAT_HEADER, Label, Wrapping};
+pub(super) use reader::StreamReader;
+pub use selection::{StreamId, StreamSelection};
+pub(super) use wire::{FORMAT_HEADER, SoundHeaders, Wrapping};
+pub(super) use writer::{StreamAddress, StreamWriter};

@@ -6,15 +6,15 @@ use std::fmt;
 use crate::audio::PartialFormat;
 use crate::batch::{Record, TopicPartition};
 use crate::pipeline::{Job, Location, Source, Window};
-use crate::{At, Error, Result};
+use crate::{At, Error, Parameter, Result};
 
 /// How far to look for other streams before starting. One that lies further on is refused when it is reached.
-const SURVEY_BYTES: usize = 64 << 20;
+const LOOK_AHEAD_BYTES: usize = 64 << 20;
 const STREAMS_LISTED: usize = 20;
 
 /// The sound to read.
 #[derive(Clone, Debug)]
-pub struct Selection {
+pub struct StreamSelection {
     /// A topic or a cassette.
     pub location: Location,
     /// Which of its records.
@@ -54,12 +54,12 @@ pub(super) fn is_wanted(record: &Record<'_>, key: Option<&[u8]>) -> bool {
     record.value.is_some_and(|value| !value.is_empty()) && key.is_none_or(|key| record.key == Some(key))
 }
 
-impl Selection {
+impl StreamSelection {
     /// Fails, with a list, if the start of the window holds more than one stream.
-    pub(super) async fn survey(&self) -> Result<()> {
+    pub(super) async fn check_one_stream(&self) -> Result<()> {
         let mut source = Source::open(&self.location, &self.window, false, &Job::default()).await?;
         let (mut streams, mut read_bytes) = (BTreeSet::new(), 0);
-        while read_bytes < SURVEY_BYTES
+        while read_bytes < LOOK_AHEAD_BYTES
             && streams.len() <= STREAMS_LISTED
             && let Some(chunk) = source.next().await?
         {
@@ -80,7 +80,7 @@ impl Selection {
     pub(in crate::audio) fn no_sound(&self) -> Error {
         let place = match &self.location {
             Location::Topic(_, name) => name.clone(),
-            Location::Cassette(tape) => tape.store.to_string(),
+            Location::Cassette(cassette) => cassette.store.to_string(),
         };
         let with_key = self.key.as_ref().map(|key| format!(" with the key \"{}\"", String::from_utf8_lossy(key)));
         let Window { from, until, partitions, max_records } = &self.window;
@@ -94,11 +94,11 @@ pub(super) fn several(streams: &[StreamId]) -> Error {
     let listed: Vec<_> = streams.iter().take(STREAMS_LISTED).map(StreamId::to_string).collect();
     let more = if streams.len() > STREAMS_LISTED { ", and more" } else { "" };
     let differ = |by: fn(&StreamId, &StreamId) -> bool| streams.windows(2).any(|pair| by(&pair[0], &pair[1]));
-    let flag = match (differ(|a, b| a.key != b.key), differ(|a, b| a.partition.topic != b.partition.topic)) {
-        (true, _) => "--key",
-        (false, true) => "--include",
-        (false, false) => "--partition",
+    let parameter = match (differ(|a, b| a.key != b.key), differ(|a, b| a.partition.topic != b.partition.topic)) {
+        (true, _) => Parameter::Key,
+        (false, true) => Parameter::Include,
+        (false, false) => Parameter::Partition,
     };
     Error::usage(format_args!("there are several streams: {}{more}", listed.join(", ")))
-        .hint(format_args!("choose one with {flag}"))
+        .hint_with("choose one", parameter)
 }

@@ -43,14 +43,14 @@ impl Wrapping {
 
 /// What a record's headers say about its value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::audio) struct Label {
+pub(in crate::audio) struct SoundHeaders {
     pub format: Format,
-    /// The frames of this take that came before, lost ones included.
+    /// The frames of this recording that came before, lost ones included.
     pub position: Option<u64>,
     pub is_json: bool,
 }
 
-impl Label {
+impl SoundHeaders {
     pub fn to_headers(self) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
         let Format { sample_rate, channels, encoding } = self.format;
         let headers = [
@@ -116,9 +116,9 @@ fn pcm_in(json: &Value) -> Result<Vec<u8>> {
 mod tests {
     use super::*;
 
-    fn label_of(pairs: &[(&str, &str)]) -> Result<Option<Label>> {
+    fn label_of(pairs: &[(&str, &str)]) -> Result<Option<SoundHeaders>> {
         let pairs = pairs.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes())));
-        Label::from_headers(Headers::encode(pairs, &mut Vec::new()))
+        SoundHeaders::from_headers(Headers::encode(pairs, &mut Vec::new()))
     }
 
     /// Recordings outlive releases: these bytes must always be written and read this way.
@@ -126,7 +126,7 @@ mod tests {
     fn headers_keep_their_spelling() {
         let pairs = [("audio.format", "s24be/48000/2"), ("audio.position", "960"), ("audio.wrapping", "json")];
         let format = Format::new(48_000, 2, "s24be".parse().unwrap()).unwrap();
-        let label = Label { format, position: Some(960), is_json: true };
+        let label = SoundHeaders { format, position: Some(960), is_json: true };
         assert_eq!(label_of(&pairs).unwrap(), Some(label));
         assert_eq!(label.to_headers(), pairs.map(|(name, value)| (name.into(), Some(value.into()))));
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ktape::audio::{Encoding, PartialFormat, Selection};
+use ktape::audio::{Encoding, PartialFormat, StreamSelection};
 use ktape::cassette::Store;
 use ktape::pipeline::{Destination, Location, Pattern, TopicFilter, parse_duration};
 use ktape::{Error, Result};
@@ -68,7 +68,7 @@ pub struct SelectionArgs {
 }
 
 impl SelectionArgs {
-    pub async fn selection(self, context: &Context) -> Result<Selection> {
+    pub async fn selection(self, context: &Context) -> Result<StreamSelection> {
         let Self { stream, include, window } = self;
         let (key, format) = (stream.key(), stream.format()?);
         let location = match stream.topic {
@@ -78,7 +78,7 @@ impl SelectionArgs {
                 filter: TopicFilter { include, ..TopicFilter::default() },
             }),
         };
-        Ok(Selection { location, window: window.window(), key, format })
+        Ok(StreamSelection { location, window: window.window(), key, format })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use ktape::audio::{Output, export};
+use ktape::audio::{AudioOutput, export};
 use ktape::{Error, Result};
 
 use super::args::SelectionArgs;
@@ -33,8 +33,8 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
         true if context.json || io::stdout().is_terminal() => {
             return Err(Error::usage("a WAV file cannot go to a terminal, or together with --json").hint("name a file"));
         }
-        true => Output::pipe(io::stdout()),
-        false => Output::file(&args.file, args.force)?,
+        true => AudioOutput::pipe(io::stdout()),
+        false => AudioOutput::file(&args.file, args.force)?,
     };
     let selection = args.selection.selection(context).await?;
     let report = context.with_progress("exporting", export(&selection, output, &context.job)).await?;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ktape::Result;
-use ktape::audio::{ImportOptions, Input, import};
+use ktape::audio::{AudioInput, ImportOptions, import};
 
 use super::args::{StreamArgs, short_duration};
 use super::summary;
@@ -37,7 +37,7 @@ pub struct Args {
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let Args { file, stream, real_time, chunk, create } = args;
-    let input = if file == *"-" { Input::Stdin } else { Input::Path(file) };
+    let input = if file == *"-" { AudioInput::Stdin } else { AudioInput::Path(file) };
     let options = ImportOptions { key: stream.key(), format: stream.format()?, chunk, real_time };
     let destination = stream.destination(&create, context).await?;
     let report = context.with_progress("importing", import(&input, &destination, &options, &context.job)).await?;

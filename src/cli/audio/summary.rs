@@ -1,7 +1,7 @@
 //! The level meter, and what is said when a job with sound ends.
 
 use ktape::Result;
-use ktape::audio::{Meter, Repairs, Report};
+use ktape::audio::{Meter, Repairs, SoundReport};
 use serde_json::{Value, json};
 
 use crate::cli::progress::Progress;
@@ -23,19 +23,19 @@ fn level(peak: f64) -> String {
     format!("{:·<METER_COLUMNS$} {decibels:>3.0} dB", "█".repeat(lit))
 }
 
-pub fn print(context: &Context, done: &str, report: &Report) -> Result<Status> {
+pub fn print(context: &Context, done: &str, report: &SoundReport) -> Result<Status> {
     let done = format!("{done} {}:", sound(report));
     let status = report::summary(context, &done, &report.outcome, fields(report))?;
     Ok(with_remarks(status, report))
 }
 
 /// How much sound, and of which kind.
-pub fn sound(report: &Report) -> String {
+pub fn sound(report: &SoundReport) -> String {
     format!("{} of {}", show::duration(report.length), report.format)
 }
 
 /// Tells what was repaired and what was lost, and worsens the status for a loss.
-pub fn with_remarks(status: Status, report: &Report) -> Status {
+pub fn with_remarks(status: Status, report: &SoundReport) -> Status {
     if let Some(Repairs { underruns, skips, skipped, slipped_frames }) = report.repairs {
         let (underruns, skips) = (show::counted(underruns, "underrun"), show::counted(skips, "skip"));
         let (skipped_s, slipped) = (skipped.as_secs_f64(), show::counted(slipped_frames, "frame"));
@@ -48,7 +48,7 @@ pub fn with_remarks(status: Status, report: &Report) -> Status {
     if status == Status::Done { Status::Lost } else { status }
 }
 
-pub fn fields(report: &Report) -> Value {
+pub fn fields(report: &SoundReport) -> Value {
     let mut fields = json!({
         "format": report.format,
         "sound_seconds": report.length.as_secs_f64(),

@@ -42,7 +42,7 @@ pub struct Args {
     /// End once the sentences that there are now have been counted
     #[arg(long, value_enum, ignore_case = true, value_name = "POSITION")]
     until: Option<Until>,
-    /// Carry on from the counts of a stopped Kafka Streams word count with the same id
+    /// Continue from the counts of a stopped Kafka Streams word count with the same id
     #[arg(long)]
     take_over: bool,
 }
@@ -109,17 +109,17 @@ async fn count(args: Args, context: &Context) -> Result<Status> {
     let count = context.job.unless_stopped(Count::prepare(&cluster, &options)).await?;
     let CountOptions { application, input, output, .. } = &options;
     report::say(format_args!("counting the words of {input} into {output}, as {application}"));
-    let Counted { outcome, words, null_values, passed_over } =
+    let Counted { outcome, words, null_values, skipped } =
         context.with_progress("counting", count.run(&context.job)).await?;
 
     let done = format!("counted {} from", show::counted(words, "word"));
-    let fields = json!({"words": words, "null_values": null_values, "passed_over": passed_over});
+    let fields = json!({"words": words, "null_values": null_values, "passed_over": skipped});
     let status = report::summary(context, &done, &outcome, fields)?;
     if null_values > 0 {
         report::say(format_args!("skipped {}", show::counted(null_values, "null value")));
     }
-    if passed_over > 0 {
-        report::say(format_args!("too large to count, and named above: {}", show::number(passed_over)));
+    if skipped > 0 {
+        report::say(format_args!("too large to count, and named above: {}", show::number(skipped)));
     }
-    Ok(if passed_over > 0 && status == Status::Done { Status::Lost } else { status })
+    Ok(if skipped > 0 && status == Status::Done { Status::Lost } else { status })
 }

@@ -47,7 +47,7 @@ async fn confirm() -> Result<()> {
     if !io::stdin().is_terminal() {
         return Err(Error::usage("nothing was deleted, as there is no terminal to ask on").hint("add --yes"));
     }
-    report::say("Go on? [y/N]");
+    report::say("Continue? [y/N]");
     let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next().transpose()).await??.unwrap_or_default();
     let agreed = ["y", "yes"].iter().any(|yes| answer.trim().eq_ignore_ascii_case(yes));
     if agreed { Ok(()) } else { Err(Error::failed("nothing was deleted")) }

@@ -16,7 +16,7 @@ const WORD_COLUMNS: usize = 24;
 /// Show the most frequent words as a bar chart
 #[derive(clap::Args)]
 #[group(skip)]
-#[command(after_help = "Examples:\n  ktape count top -n 10\n  ktape count top --cassette my-tape")]
+#[command(after_help = "Examples:\n  ktape count top -n 10\n  ktape count top --cassette my-cassette")]
 pub struct Args {
     /// Count this cassette's sentences, with no broker, in place of reading the application's counts
     #[arg(long, value_name = "CASSETTE")]

@@ -2,25 +2,28 @@
 
 use std::fs;
 
-use super::studio::Studio;
+use super::virtual_devices::VirtualDevices;
 use super::{assert_only, has_run, joined, noise};
 use crate::support::{Folder, Ktape, Record, Running, Signal, kafka, ktape, wait_until};
 
 const HIGH_RESOLUTION: &str = "--encoding s24le --sample-rate 48000 --channels 2";
 
 /// Half a second in the default format, and in `HIGH_RESOLUTION`.
-fn both_formats() -> [(Studio, &'static str, Vec<u8>); 2] {
-    [(Studio::new(), "", noise(1, 44_100)), (Studio::with("s24le", 48_000, 2), HIGH_RESOLUTION, noise(2, 144_000))]
+fn both_formats() -> [(VirtualDevices, &'static str, Vec<u8>); 2] {
+    [
+        (VirtualDevices::new(), "", noise(1, 44_100)),
+        (VirtualDevices::with("s24le", 48_000, 2), HIGH_RESOLUTION, noise(2, 144_000)),
+    ]
 }
 
-fn start(studio: &Studio, command: Ktape, phrase: &str) -> Running {
-    let mut running = studio.wire(command).spawn();
+fn start(devices: &VirtualDevices, command: Ktape, phrase: &str) -> Running {
+    let mut running = devices.wire(command).spawn();
     running.wait_for_stderr(phrase);
     running
 }
 
-fn record(studio: &Studio, flags: &str) -> Running {
-    start(studio, kafka().ktape(format!("audio record --chunk 100ms {flags}")), "recording")
+fn record(devices: &VirtualDevices, flags: &str) -> Running {
+    start(devices, kafka().ktape(format!("audio record --chunk 100ms {flags}")), "recording")
 }
 
 fn wait_for_end_of(topic: &str, sound: &[u8]) {
@@ -29,10 +32,10 @@ fn wait_for_end_of(topic: &str, sound: &[u8]) {
 
 #[test]
 fn noise_is_bit_exact_from_microphone_to_topic() {
-    for (studio, format, sound) in both_formats() {
+    for (devices, format, sound) in both_formats() {
         let topic = kafka().topic("mic", 1, &[]);
-        let recorder = record(&studio, &format!("--topic {topic} {format}"));
-        studio.speak(&sound);
+        let recorder = record(&devices, &format!("--topic {topic} {format}"));
+        devices.speak(&sound);
         wait_for_end_of(&topic, &sound);
         recorder.stop(Signal::INT).exited(0);
         assert_only(&joined(&kafka().dump(&topic)), &sound);
@@ -41,7 +44,7 @@ fn noise_is_bit_exact_from_microphone_to_topic() {
 
 #[test]
 fn noise_is_bit_exact_from_topic_to_speakers_however_it_is_cut() {
-    for (studio, format, sound) in both_formats() {
+    for (devices, format, sound) in both_formats() {
         let (mut records, mut rest) = (Vec::new(), &sound[..]);
         for size in [1, 1024, 0, 7, 20_001].into_iter().cycle() {
             let Some(piece) = rest.split_off(..size.min(rest.len())).filter(|piece| size == 0 || !piece.is_empty())
@@ -50,15 +53,15 @@ fn noise_is_bit_exact_from_topic_to_speakers_however_it_is_cut() {
             };
             records.extend([Record::new(piece), Record { value: None, ..Record::new("").keyed("a tombstone") }]);
         }
-        let (topic, ear) = (kafka().topic_with("speakers", 1, &records), studio.listen());
-        studio.wire(kafka().ktape(format!("audio play --topic {topic} {format}"))).succeeds();
+        let (topic, ear) = (kafka().topic_with("speakers", 1, &records), devices.listen());
+        devices.wire(kafka().ktape(format!("audio play --topic {topic} {format}"))).succeeds();
         ear.assert_heard_only(&sound);
     }
 }
 
 #[test]
 fn a_cassette_plays_with_no_broker_and_its_format_may_change() {
-    let (studio, folder, sound) = (Studio::new(), Folder::new(), noise(3, 20_000));
+    let (devices, folder, sound) = (VirtualDevices::new(), Folder::new(), noise(3, 20_000));
     let swapped: Vec<u8> = sound.as_chunks().0.iter().flat_map(|[low, high]| [*high, *low]).collect();
     for (encoding, pcm) in [("s16be", &swapped[..10_000]), ("s16le", &sound[10_000..])] {
         ktape(format!("audio import - --encoding {encoding} --cassette cassette"))
@@ -66,32 +69,32 @@ fn a_cassette_plays_with_no_broker_and_its_format_may_change() {
             .stdin(pcm)
             .succeeds();
     }
-    let ear = studio.listen();
-    studio.wire(ktape("audio play --cassette cassette --device speakers")).in_folder(folder.root()).succeeds();
+    let ear = devices.listen();
+    devices.wire(ktape("audio play --cassette cassette --device speakers")).in_folder(folder.root()).succeeds();
     let heard = ear.heard();
     assert!(has_run(&heard, &sound[..10_000]) && has_run(&heard, &sound[10_000..]));
 }
 
 #[test]
 fn a_format_that_the_microphone_lacks_is_converted_and_a_duration_is_exact() {
-    let (studio, topic) = (Studio::new(), kafka().topic("phone", 1, &[]));
-    let recorder = record(&studio, &format!("--topic {topic} --encoding mulaw --sample-rate 8000 --channels 2"));
-    studio.speak(&0x4000_i16.to_le_bytes().repeat(22_050));
+    let (devices, topic) = (VirtualDevices::new(), kafka().topic("phone", 1, &[]));
+    let recorder = record(&devices, &format!("--topic {topic} --encoding mulaw --sample-rate 8000 --channels 2"));
+    devices.speak(&0x4000_i16.to_le_bytes().repeat(22_050));
     recorder.stop(Signal::INT).exited(0);
     let half_scale = joined(&kafka().dump(&topic)).into_iter().filter(|code| [0x8f, 0x90].contains(code)).count();
     assert!((6000..=8100).contains(&half_scale), "half a second is 8000 samples, not {half_scale}");
 
     let topic = kafka().topic("brief", 1, &[]);
-    record(&studio, &format!("--topic {topic} --duration 250ms")).wait().exited(0).said(&["only silence"]);
+    record(&devices, &format!("--topic {topic} --duration 250ms")).wait().exited(0).said(&["only silence"]);
     assert_eq!(joined(&kafka().dump(&topic)).len(), 22_050);
 }
 
 #[test]
 fn several_keys_are_listed_before_anything_is_played() {
     let records = [Record::new(noise(4, 400_000)).keyed("alice"), Record::new([1, 1]).keyed("bob")];
-    let (studio, topic) = (Studio::new(), kafka().topic_with("calls", 1, &records));
-    let ear = studio.listen();
-    studio.wire(kafka().ktape(format!("audio play --topic {topic}"))).fails(2, &["alice", "bob", "--key"]);
+    let (devices, topic) = (VirtualDevices::new(), kafka().topic_with("calls", 1, &records));
+    let ear = devices.listen();
+    devices.wire(kafka().ktape(format!("audio play --topic {topic}"))).fails(2, &["alice", "bob", "--key"]);
     assert!(ear.heard().iter().all(|byte| *byte == 0));
 }
 
@@ -99,9 +102,9 @@ fn several_keys_are_listed_before_anything_is_played() {
 fn following_plays_what_comes_later_and_live_starts_at_the_end() {
     let (old, new) = (noise(5, 10_000), noise(6, 10_000));
     for (flags, plays_old) in [("--follow", true), ("--follow --from end", false), ("--live --delay 200ms", false)] {
-        let (studio, topic) = (Studio::new(), kafka().topic_with("radio", 1, &[Record::new(old.clone())]));
-        let ear = studio.listen();
-        let player = start(&studio, kafka().ktape(format!("audio play --topic {topic} {flags}")), "playing");
+        let (devices, topic) = (VirtualDevices::new(), kafka().topic_with("radio", 1, &[Record::new(old.clone())]));
+        let ear = devices.listen();
+        let player = start(&devices, kafka().ktape(format!("audio play --topic {topic} {flags}")), "playing");
         kafka().produce(&topic, &[Record::new(new.clone())]);
         ear.wait_for(&new);
         player.stop(Signal::INT).exited(0);
@@ -111,10 +114,10 @@ fn following_plays_what_comes_later_and_live_starts_at_the_end() {
 
 #[test]
 fn live_playback_jumps_over_a_backlog_and_counts_it() {
-    let (studio, topic) = (Studio::new(), kafka().topic("live", 1, &[]));
-    let ear = studio.listen();
+    let (devices, topic) = (VirtualDevices::new(), kafka().topic("live", 1, &[]));
+    let ear = devices.listen();
     let player =
-        start(&studio, kafka().ktape(format!("audio play --topic {topic} --live --delay 200ms --json")), "playing");
+        start(&devices, kafka().ktape(format!("audio play --topic {topic} --live --delay 200ms --json")), "playing");
     let (backlog, last) = (noise(7, 20 * 88_200), noise(8, 4410));
     let records: Vec<_> = backlog.chunks(8820).chain([&last[..]]).map(Record::new).collect();
     kafka().produce(&topic, &records);
@@ -125,12 +128,12 @@ fn live_playback_jumps_over_a_backlog_and_counts_it() {
 
 #[test]
 fn nothing_is_lost_while_the_broker_is_away() {
-    let (studio, topic, proxy, sound) =
-        (Studio::new(), kafka().topic("outage", 1, &[]), kafka().proxy(), noise(9, 176_400));
-    let recorder = start(&studio, proxy.ktape(format!("audio record --chunk 100ms --topic {topic}")), "recording");
+    let (devices, topic, proxy, sound) =
+        (VirtualDevices::new(), kafka().topic("outage", 1, &[]), kafka().proxy(), noise(9, 176_400));
+    let recorder = start(&devices, proxy.ktape(format!("audio record --chunk 100ms --topic {topic}")), "recording");
     kafka().wait_for_records(&topic, 1);
     proxy.go_dark();
-    studio.speak(&sound);
+    devices.speak(&sound);
     proxy.heal();
     wait_for_end_of(&topic, &sound);
     recorder.stop(Signal::INT).exited(0);
@@ -139,27 +142,27 @@ fn nothing_is_lost_while_the_broker_is_away() {
 
 #[test]
 fn an_unplugged_microphone_ends_the_recording_and_the_speakers_are_not_recorded() {
-    let (studio, folder, sound) = (Studio::new(), Folder::new(), noise(10, 20_000));
-    let recorder = record(&studio, &format!("--cassette {}", folder.path("cassette")));
-    studio.speak(&[&sound[..], &[0; 44_100]].concat());
-    studio.unload("module-remap-source");
-    studio.speak(&noise(11, 20_000));
+    let (devices, folder, sound) = (VirtualDevices::new(), Folder::new(), noise(10, 20_000));
+    let recorder = record(&devices, &format!("--cassette {}", folder.path("cassette")));
+    devices.speak(&[&sound[..], &[0; 44_100]].concat());
+    devices.unload("module-remap-source");
+    devices.speak(&noise(11, 20_000));
     recorder.wait().exited(1).said(&["\"mic\" was lost"]);
     ktape("audio export out.raw --cassette cassette").in_folder(folder.root()).succeeds();
     assert_only(&fs::read(folder.path("out.raw")).unwrap(), &sound);
 
-    studio.wire(ktape("audio record --cassette again")).in_folder(folder.root()).fails(1, &["no sound input device"]);
+    devices.wire(ktape("audio record --cassette again")).in_folder(folder.root()).fails(1, &["no sound input device"]);
     assert!(!fs::exists(folder.path("again")).unwrap());
 }
 
 #[test]
 fn a_sound_server_that_dies_or_freezes_is_an_error_and_no_hang() {
     for signal in [Signal::KILL, Signal::STOP] {
-        let (studio, topic) = (Studio::new(), kafka().topic("doomed", 1, &[]));
-        let recorder = record(&studio, &format!("--topic {topic}"));
-        let player = start(&studio, kafka().ktape(format!("audio play --topic {topic} --follow")), "playing");
-        studio.signal_server(signal);
-        let lister = studio.wire(ktape("audio devices")).spawn();
+        let (devices, topic) = (VirtualDevices::new(), kafka().topic("doomed", 1, &[]));
+        let recorder = record(&devices, &format!("--topic {topic}"));
+        let player = start(&devices, kafka().ktape(format!("audio play --topic {topic} --follow")), "playing");
+        devices.signal_server(signal);
+        let lister = devices.wire(ktape("audio devices")).spawn();
         recorder.wait().exited(1).said(&["\"mic\" was lost"]);
         player.wait().exited(1).said(&["\"speakers\" was lost"]);
         assert!(signal == Signal::KILL || lister.wait().exited(1).stderr.contains("does not answer"));
@@ -168,17 +171,17 @@ fn a_sound_server_that_dies_or_freezes_is_an_error_and_no_hang() {
 
 #[test]
 fn devices_are_listed_and_a_missing_one_is_named() {
-    let (studio, topic) = (Studio::new(), kafka().topic_with("any", 1, &[Record::new([1, 1])]));
-    let listed = studio.wire(ktape("audio devices --json")).succeeds().json();
+    let (devices, topic) = (VirtualDevices::new(), kafka().topic_with("any", 1, &[Record::new([1, 1])]));
+    let listed = devices.wire(ktape("audio devices --json")).succeeds().json();
     let defaults = listed["devices"].as_array().unwrap().iter().filter(|device| device["default"] == true);
     let mut defaults: Vec<_> = defaults.map(|device| format!("{} {}", device["direction"], device["name"])).collect();
     defaults.sort();
     assert_eq!(defaults, [r#""input" "mic""#, r#""output" "speakers""#]);
 
-    let run = |line: &str| studio.wire(kafka().ktape(format!("audio {line} --topic {topic}")));
+    let run = |line: &str| devices.wire(kafka().ktape(format!("audio {line} --topic {topic}")));
     run("record --device trumpet").fails(1, &["trumpet", "\"mic\""]);
     run("play --device trumpet").fails(1, &["trumpet", "\"speakers\""]);
-    studio.unload("module-null-sink");
+    devices.unload("module-null-sink");
     run("record").fails(1, &["no sound input device"]);
     run("play").fails(1, &["no sound output device"]);
 }

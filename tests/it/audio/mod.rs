@@ -4,7 +4,7 @@ mod devices;
 mod files;
 mod layouts;
 mod streams;
-pub mod studio;
+pub mod virtual_devices;
 
 use std::fs;
 

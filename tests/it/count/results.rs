@@ -97,8 +97,8 @@ fn added_partitions_are_picked_up() {
     counter.stop(Signal::TERM).exited(0);
     assert_eq!(kafka().committed(&app.id, &app.input).len(), 4);
     assert_eq!(kafka().partitions(&format!("{}-changelog", app.id)).len(), 2);
-    let packs = kafka().partitions(&format!("{}-repartition", app.id));
-    assert!(packs.iter().all(|partition| partition.start > 0), "counted packs were not purged: {packs:?}");
+    let lists = kafka().partitions(&format!("{}-repartition", app.id));
+    assert!(lists.iter().all(|partition| partition.start > 0), "counted lists were not purged: {lists:?}");
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn top_is_the_same_from_the_changelog_and_from_a_cassette() {
     assert_eq!(app.action("top -n 2 --json").succeeds().json(), expected);
     let cassette = kafka().record(&app.input);
     assert_eq!(ktape(format!("count top --cassette {cassette} -n 2 --json")).succeeds().json(), expected);
-    assert_eq!(app.action("top -n 1").succeeds().lines(), [format!("3 {} cassette", "█".repeat(40))]);
+    assert_eq!(app.action("top -n 1").succeeds().lines(), [format!("3 {} tape", "█".repeat(40))]);
 }
 
 #[test]

@@ -2,15 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::pack::newer_format;
+use super::word_list::newer_format;
 use super::{Application, Split};
 use crate::kafka::Committed;
-use crate::{Error, Result};
+use crate::{Error, Parameter, Result};
 
 const VERSION: u8 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Bookmark {
+pub(super) struct Checkpoint {
     ktape: u8,
     pub split: Split,
     /// How many partitions the internal topics have.
@@ -19,7 +19,7 @@ pub(super) struct Bookmark {
     pub total: i64,
 }
 
-impl Bookmark {
+impl Checkpoint {
     pub fn new(split: Split, partitions: i32) -> Self {
         Self { ktape: VERSION, split, partitions, total: 0 }
     }
@@ -45,8 +45,10 @@ impl Bookmark {
     pub fn check(self, application: &Application, position: Option<&Committed>) -> Result<()> {
         let found = Self::expect(application, position)?;
         if found.split != self.split {
-            let problem = format!("the counts so far were made with --split {}", found.split);
-            return Err(Error::failed(problem).hint(format_args!("give that, or {}", application.way_out())));
+            let problem = format!("the counts so far were made with the split rule \"{}\"", found.split);
+            return Err(application.or_start_again(
+                Error::failed(problem).hint_with("continue", Parameter::Split(found.split.to_string())),
+            ));
         }
         if found.partitions != self.partitions {
             let (then, now) = (found.partitions, self.partitions);
@@ -62,11 +64,11 @@ impl Bookmark {
         Ok(())
     }
 
-    /// The bookmark of a position that must have one.
+    /// The checkpoint of a position that must have one.
     pub fn expect(application: &Application, position: Option<&Committed>) -> Result<Self> {
         let Some(committed) = position else {
-            let problem = "there are counts, but no committed offset to go on from: it has expired, the topic was \
-                re-created, or the counts are of another --input";
+            let problem = "there are counts, but no committed offset to continue from: it has expired, the topic was \
+                re-created, or the counts are of another input";
             return Err(application.refusal(problem));
         };
         let problem = "the group's offset was moved by another program, so it no longer matches the counts";
@@ -80,10 +82,10 @@ mod tests {
 
     #[test]
     fn format_1_stays_as_documented() {
-        let read = |metadata: &str| Bookmark::read(&Committed { offset: 0, metadata: metadata.to_owned() });
-        let bookmark = Bookmark::new(Split::Space, 3).with_total(7);
+        let read = |metadata: &str| Checkpoint::read(&Committed { offset: 0, metadata: metadata.to_owned() });
+        let checkpoint = Checkpoint::new(Split::Space, 3).with_total(7);
         let text = r#"{"ktape":1,"split":"space","partitions":3,"total":7}"#;
-        assert_eq!((bookmark.write().unwrap().as_str(), read(text).unwrap()), (text, Some(bookmark)));
+        assert_eq!((checkpoint.write().unwrap().as_str(), read(text).unwrap()), (text, Some(checkpoint)));
         assert_eq!((read("").unwrap(), read("AgAAAZQ=").unwrap()), (None, None));
         assert!(read(r#"{"ktape":2}"#).unwrap_err().to_string().contains("format 2"));
     }

@@ -12,23 +12,23 @@ use crate::support::{Folder, Ktape, output_of, project_path, wait_until};
 const VARIABLES: [&str; 5] =
     ["PULSE_SERVER", "PULSE_COOKIE", "PULSE_CLIENTCONFIG", "ALSA_CONFIG_PATH", "VIRTUAL_AUDIO_PID"];
 
-pub struct Studio {
+pub struct VirtualDevices {
     variables: Vec<(&'static str, String)>,
     /// The devices' format, as `pacat` takes it.
     format: [String; 3],
     /// Removes the devices when its stdin closes.
-    keeper: Child,
+    server: Child,
     folder: Folder,
 }
 
-impl Studio {
+impl VirtualDevices {
     /// With devices in ktape's default format.
     pub fn new() -> Self {
         Self::with("s16le", 44_100, 1)
     }
 
     pub fn with(encoding: &str, sample_rate: u32, channels: u32) -> Self {
-        let mut keeper = Command::new(project_path("tools/virtual-audio"))
+        let mut server = Command::new(project_path("tools/virtual-audio"))
             .args(["sh", "-c", &format!("printenv {}; cat", VARIABLES.join(" "))])
             .env("VIRTUAL_AUDIO_FORMAT", encoding)
             .env("VIRTUAL_AUDIO_RATE", sample_rate.to_string())
@@ -37,11 +37,11 @@ impl Studio {
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        let mut lines = BufReader::new(keeper.stdout.take().unwrap()).lines();
+        let mut lines = BufReader::new(server.stdout.take().unwrap()).lines();
         let variables = VARIABLES.map(|name| (name, lines.next().expect("PulseAudio did not start").unwrap())).into();
         let format =
             [format!("--format={encoding}"), format!("--rate={sample_rate}"), format!("--channels={channels}")];
-        Self { variables, format, keeper, folder: Folder::new() }
+        Self { variables, format, server, folder: Folder::new() }
     }
 
     /// Gives a command these devices, and no others.
@@ -84,9 +84,9 @@ impl Studio {
     }
 }
 
-impl Drop for Studio {
+impl Drop for VirtualDevices {
     fn drop(&mut self) {
-        self.keeper.wait().ok(); // closes its stdin first
+        self.server.wait().ok(); // closes its stdin first
     }
 }
 

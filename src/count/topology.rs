@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::bookmark::Bookmark;
-use super::engine::Outlet;
-use super::{Application, CountOptions, Emit, pack, table};
+use super::checkpoint::Checkpoint;
+use super::engine::OutputTopic;
+use super::{Application, CountOptions, Emit, table, word_list};
 use crate::batch::Headers;
 use crate::kafka::{Cluster, Topic};
 use crate::pipeline::{Creation, Target};
 use crate::topic::check_partition_count;
-use crate::{Error, Result};
+use crate::{Error, Parameter, Result};
 
 /// Only whole segments are deleted or compacted, so small ones keep the disk free and a restore short.
 const SEGMENT_BYTES: i64 = 50 << 20;
@@ -19,13 +19,13 @@ const HEADER_OVERHEAD_BYTES: usize = 10;
 
 /// What every task is given.
 #[derive(Debug)]
-pub(super) struct Plan {
+pub(super) struct Topology {
     pub application: Application,
     pub emit: Emit,
-    pub bookmark: Bookmark,
-    pub repartition: Outlet,
-    pub changelog: Outlet,
-    pub output: Outlet,
+    pub checkpoint: Checkpoint,
+    pub repartition: OutputTopic,
+    pub changelog: OutputTopic,
+    pub output: OutputTopic,
     /// The most that a word and its headers may hold, for all three topics to take them.
     pub max_word_bytes: usize,
 }
@@ -35,19 +35,19 @@ pub(super) fn headers_bytes(headers: Headers<'_>) -> usize {
     headers.iter().map(|(name, value)| name.len() + value.map_or(0, <[u8]>::len) + HEADER_OVERHEAD_BYTES).sum()
 }
 
-/// How a warning names a word that is past [`Plan::max_word_bytes`].
+/// How a warning names a word that is past [`Topology::max_word_bytes`].
 pub(super) fn too_long(word: &[u8]) -> String {
     format!("a word of {} bytes, too long for the output", word.len())
 }
 
 /// The four topics, as they are or will be once created.
-pub(super) struct Topics {
+pub(super) struct InspectedTopics {
     pub input: Topic,
     /// The repartition topic, the changelog and the output.
     written: [Target; 3],
 }
 
-impl Topics {
+impl InspectedTopics {
     /// Changes nothing, and refuses topics of the wrong shape.
     pub async fn inspect(cluster: &Cluster, options: &CountOptions) -> Result<Self> {
         let CountOptions { application, .. } = options;
@@ -57,9 +57,9 @@ impl Topics {
             return Err(Error::usage("the input, the output and the two internal topics must all be different"));
         }
         let missing = || {
-            Error::failed(format_args!("there is no topic {input} to read sentences from")).hint(format_args!(
-                "create it, as with `ktape send --topic {input} --create-topic`, or name another with --input"
-            ))
+            Error::failed(format_args!("there is no topic {input} to read sentences from"))
+                .hint_with("create it by sending sentences", Parameter::CreateTopic)
+                .hint_with("or name another topic", Parameter::Input)
         };
         let input = cluster.find_topics(std::slice::from_ref(&input)).await?.pop().ok_or_else(missing)?;
         check_partition_count(input.partition_count() as usize)?;
@@ -105,14 +105,15 @@ impl Topics {
             if let Some(found) = config.get(setting).filter(|found| *found != needed) {
                 let problem = format!("{name} has {setting}={found}, under which counts would be lost");
                 return Err(Error::failed(problem)
-                    .hint(format_args!("set {setting}={needed} on it, or use another --application-id")));
+                    .hint(format_args!("set {setting}={needed} on it"))
+                    .hint_with("or use another id", Parameter::ApplicationId));
             }
         }
         let both_exist = self.missing_internal().is_none();
-        let (packs, counts, sentences) = (repartition.partitions, changelog.partitions, self.input.partition_count());
-        if (both_exist && packs != counts) || packs.max(counts) > sentences {
+        let (lists, counts, sentences) = (repartition.partitions, changelog.partitions, self.input.partition_count());
+        if (both_exist && lists != counts) || lists.max(counts) > sentences {
             return Err(application.refusal(format_args!(
-                "{} has {packs} partitions and {} has {counts}, but they need the same number, and at most the input's {sentences}",
+                "{} has {lists} partitions and {} has {counts}, but they need the same number, and at most the input's {sentences}",
                 repartition.name, changelog.name
             )));
         }
@@ -125,20 +126,20 @@ impl Topics {
     }
 
     /// Creates those that are missing.
-    pub async fn into_plan(mut self, cluster: &Cluster, options: &CountOptions) -> Result<Plan> {
+    pub async fn create(mut self, cluster: &Cluster, options: &CountOptions) -> Result<Topology> {
         Target::create_missing(cluster, &mut self.written).await?;
         self.check_shapes(&options.application)?;
-        let outlets = self.written.each_ref().map(|target| Outlet::new(target, cluster.settings()));
-        let room_bytes = outlets.iter().map(Outlet::max_record_bytes).min().unwrap_or(0);
-        let [repartition, changelog, output] = outlets;
-        Ok(Plan {
+        let written = self.written.each_ref().map(|target| OutputTopic::new(target, cluster.settings()));
+        let room_bytes = written.iter().map(OutputTopic::max_record_bytes).min().unwrap_or(0);
+        let [repartition, changelog, output] = written;
+        Ok(Topology {
             application: options.application.clone(),
             emit: options.emit,
-            bookmark: Bookmark::new(options.split, repartition.partitions),
+            checkpoint: Checkpoint::new(options.split, repartition.partitions),
             repartition,
             changelog,
             output,
-            max_word_bytes: room_bytes.saturating_sub(pack::OVERHEAD_BYTES.max(table::ENTRY_BYTES)),
+            max_word_bytes: room_bytes.saturating_sub(word_list::OVERHEAD_BYTES.max(table::STATE_BYTES)),
         })
     }
 }

@@ -3,25 +3,24 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use super::Writer;
 use crate::Result;
-use crate::batch::{BatchBuilder, Codec, Record, TopicPartition, partition_for_key, room_for};
+use crate::batch::{Batcher, Codec, Record, TopicPartition, partition_for_key, room_for};
 use crate::kafka::{Outgoing, Settings};
 use crate::pipeline::{Target, Timestamps};
 
 /// Kafka's default `max.message.bytes`, for a broker that does not tell.
-const USUAL_BATCH_BYTES: usize = 1 << 20;
+const DEFAULT_BATCH_BYTES: usize = 1 << 20;
 /// How much is gathered before it goes: little enough to be still in the cache when it is sent.
-const SHIPMENT_BYTES: usize = 256 << 10;
+const SEND_BYTES: usize = 256 << 10;
 /// What a batch of one record needs beside that record's key, value and headers.
 const FRAMING_BYTES: usize = 128;
 /// Allows for a broker's clock, and for the time that a record takes to get there.
 const TIME_MARGIN_MS: i64 = 30_000;
 
-/// A topic to write to, and what it takes.
+/// A topic to write to, and its limits.
 #[derive(Clone, Debug)]
-pub(in crate::count) struct Outlet {
-    pub topic: Arc<str>,
+pub(in crate::count) struct OutputTopic {
+    pub name: Arc<str>,
     pub partitions: i32,
     max_batch_bytes: usize,
     codec: Codec,
@@ -29,17 +28,17 @@ pub(in crate::count) struct Outlet {
     max_lead_ms: i64,
 }
 
-impl Outlet {
+impl OutputTopic {
     pub fn new(target: &Target, settings: &Settings) -> Self {
         let requirements = target.requirements(settings, Timestamps::Original);
-        let ceiling = if target.config.is_known() { usize::MAX } else { USUAL_BATCH_BYTES };
+        let ceiling = if target.config.is_known() { usize::MAX } else { DEFAULT_BATCH_BYTES };
         let limit_ms = |name| {
             let limits = [name, "message.timestamp.difference.max.ms"].map(|name| target.config.number(name));
             let limit_ms = limits.into_iter().flatten().min().unwrap_or(i64::MAX);
             limit_ms - TIME_MARGIN_MS.min(limit_ms / 2)
         };
         Self {
-            topic: Arc::clone(&target.name),
+            name: Arc::clone(&target.name),
             partitions: target.partitions,
             max_batch_bytes: requirements.max_batch_bytes.min(ceiling),
             codec: requirements.codec.unwrap_or_default(),
@@ -49,7 +48,7 @@ impl Outlet {
     }
 
     pub fn partition(&self, index: i32) -> TopicPartition {
-        TopicPartition::new(Arc::clone(&self.topic), index)
+        TopicPartition::new(Arc::clone(&self.name), index)
     }
 
     pub fn all_partitions(&self) -> Vec<TopicPartition> {
@@ -67,62 +66,49 @@ impl Outlet {
         room_for(self.max_batch_bytes).saturating_sub(FRAMING_BYTES)
     }
 
-    /// The timestamps that it takes at present.
+    /// The timestamps that it accepts now.
     pub fn times(&self, now_ms: i64) -> RangeInclusive<i64> {
         now_ms.saturating_sub(self.max_age_ms).max(-1)..=now_ms.saturating_add(self.max_lead_ms)
     }
 }
 
-/// Records that have not yet gone to the [`Writer`].
+/// Records that have not been sent yet.
 #[derive(Debug)]
-pub(in crate::count) struct Outbox {
-    pub outlet: Outlet,
+pub(in crate::count) struct TopicBuffer {
+    pub topic: OutputTopic,
     room_bytes: usize,
-    /// By partition, up to the last that has records.
-    open: Vec<BatchBuilder>,
-    full: Vec<(i32, BatchBuilder)>,
-    bytes: usize,
+    batcher: Batcher,
 }
 
-impl Outbox {
-    pub fn new(outlet: &Outlet) -> Self {
-        let room_bytes = room_for(outlet.max_batch_bytes);
-        Self { outlet: outlet.clone(), room_bytes, open: Vec::new(), full: Vec::new(), bytes: 0 }
+impl TopicBuffer {
+    pub fn new(topic: &OutputTopic) -> Self {
+        Self { topic: topic.clone(), room_bytes: room_for(topic.max_batch_bytes), batcher: Batcher::default() }
     }
 
-    /// Adds a record of at most [`Outlet::max_record_bytes`].
+    /// Adds a record of at most [`OutputTopic::max_record_bytes`].
     #[inline]
     pub fn push(&mut self, partition: i32, record: &Record<'_>) {
-        let index = partition as usize;
-        if index >= self.open.len() {
-            self.open.resize_with(index + 1, BatchBuilder::default);
-        }
-        let builder = &mut self.open[index];
-        if !builder.has_room(record, self.room_bytes) {
-            self.full.push((partition, std::mem::take(builder)));
-        }
-        let before = builder.size();
-        builder.push(record);
-        self.bytes += builder.size() - before;
+        self.batcher.push(partition as usize, record, self.room_bytes, ());
     }
 
-    /// Whether it is time to [`Self::ship`].
+    /// Whether it is time to send it.
     #[inline]
-    pub fn is_heavy(&self) -> bool {
-        self.bytes >= SHIPMENT_BYTES
+    pub fn is_full(&self) -> bool {
+        self.batcher.size() >= SEND_BYTES
     }
 
-    /// Hands over all that it has.
-    pub async fn ship(&mut self, writer: &mut Writer) -> Result<()> {
-        let Outlet { max_batch_bytes, codec, .. } = self.outlet;
-        let mut batches = Vec::new();
-        for (index, mut builder) in self.full.drain(..).chain((0..).zip(std::mem::take(&mut self.open))) {
-            if let Some(batch) = builder.finish(codec)? {
-                batches.push(Outgoing { partition: self.outlet.partition(index), batch, max_batch_bytes, due: None });
-            }
+    /// Leaves it with no records, and no memory.
+    pub(super) fn move_to(&mut self, batches: &mut Vec<Outgoing>) -> Result<()> {
+        let OutputTopic { max_batch_bytes, codec, .. } = self.topic;
+        for (index, mut builder, ()) in std::mem::take(&mut self.batcher).take_all() {
+            let partition = self.topic.partition(index as i32);
+            batches.extend(builder.finish(codec)?.map(|batch| Outgoing {
+                partition,
+                batch,
+                max_batch_bytes,
+                due: None,
+            }));
         }
-        self.bytes = 0;
-        writer.send(batches).await;
         Ok(())
     }
 }

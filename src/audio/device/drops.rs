@@ -8,13 +8,13 @@ const WINDOW: Duration = Duration::from_secs(2);
 const TOLERANCE_S: f64 = 0.015;
 
 #[derive(Debug, Default)]
-pub(super) struct Shortfall {
+pub(super) struct DropDetector {
     window_start: Duration,
     least_lag_s: Option<f64>,
     previous_lag_s: Option<f64>,
 }
 
-impl Shortfall {
+impl DropDetector {
     /// Notes that `delivered` of sound has come in `elapsed`. Returns how much has newly turned out to be missing.
     pub(super) fn note(&mut self, elapsed: Duration, delivered: Duration) -> Duration {
         let lag_s = elapsed.as_secs_f64() - delivered.as_secs_f64();
@@ -37,9 +37,9 @@ mod tests {
 
     /// The loss found in a minute of 10 ms deliveries, each of which comes at the time that `arrival_ms` gives.
     fn lost_ms(arrival_ms: impl Fn(f64) -> f64) -> u128 {
-        let mut shortfall = Shortfall::default();
+        let mut drops = DropDetector::default();
         let note =
-            |ms: u64| shortfall.note(Duration::from_secs_f64(arrival_ms(ms as f64) / 1e3), Duration::from_millis(ms));
+            |ms: u64| drops.note(Duration::from_secs_f64(arrival_ms(ms as f64) / 1e3), Duration::from_millis(ms));
         (0..60_000).step_by(10).map(note).sum::<Duration>().as_millis()
     }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::{Label, Wrapping};
+use super::{SoundHeaders, Wrapping};
 use crate::audio::Format;
 use crate::batch::OwnedRecord;
 use crate::pipeline::{Destination, Job, Sink, Target, Timestamps};
@@ -11,16 +11,16 @@ use crate::{Error, Result};
 
 /// Where in a topic a stream goes, and in which shape.
 #[derive(Clone, Debug, Default)]
-pub(in crate::audio) struct Address {
+pub(in crate::audio) struct StreamAddress {
     pub key: Option<Vec<u8>>,
     /// Without one, the key's; or with no key either, partition 0.
     pub partition: Option<i32>,
     pub wrapping: Wrapping,
 }
 
-pub(in crate::audio) struct Sender {
+pub(in crate::audio) struct StreamWriter {
     sink: Sink,
-    address: Address,
+    address: StreamAddress,
     format: Format,
     chunk_bytes: usize,
     waiting: VecDeque<u8>,
@@ -29,10 +29,10 @@ pub(in crate::audio) struct Sender {
     unflushed_bytes: usize,
 }
 
-impl Sender {
+impl StreamWriter {
     pub async fn open(
         destination: &Destination,
-        address: Address,
+        address: StreamAddress,
         format: Format,
         chunk: Duration,
         job: &Job,
@@ -72,9 +72,9 @@ impl Sender {
         if pcm.is_empty() {
             return Ok(());
         }
-        let Address { key, partition, wrapping } = &self.address;
+        let StreamAddress { key, partition, wrapping } = &self.address;
         let position = Some(self.sent_frames + self.lost_frames);
-        let headers = Label { format: self.format, position, is_json: *wrapping != Wrapping::None }.to_headers();
+        let headers = SoundHeaders { format: self.format, position, is_json: *wrapping != Wrapping::None }.to_headers();
         let record =
             OwnedRecord { offset: 0, timestamp_ms, key: key.clone(), value: Some(wrapping.wrap(&pcm)), headers };
         self.unflushed_bytes += pcm.len();

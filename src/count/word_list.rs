@@ -6,17 +6,17 @@ const VERSION: u8 = 1;
 /// A lower tag is the length of a word.
 const LONG_WORD: u8 = 254;
 const TIME: u8 = 255;
-/// The most that a pack of one word needs beside the word.
+/// The most that a list of one word needs beside the word.
 pub(super) const OVERHEAD_BYTES: usize = 15;
 
-/// A pack being filled.
+/// A list being filled.
 #[derive(Debug, Default)]
-pub(super) struct Pack {
+pub(super) struct WordList {
     bytes: Vec<u8>,
     timestamp_ms: Option<i64>,
 }
 
-impl Pack {
+impl WordList {
     #[inline]
     pub fn push(&mut self, word: &[u8], timestamp_ms: i64) {
         if self.timestamp_ms != Some(timestamp_ms) {
@@ -47,25 +47,25 @@ impl Pack {
     }
 }
 
-/// Reads a pack.
-pub(super) struct Unpacker<'a> {
+/// Reads a list.
+pub(super) struct WordListReader<'a> {
     rest: &'a [u8],
     timestamp_ms: i64,
 }
 
-impl<'a> Unpacker<'a> {
-    pub fn new(pack: &'a [u8]) -> Result<Self> {
-        match pack {
-            [VERSION, TIME, ..] => Ok(Self { rest: &pack[1..], timestamp_ms: 0 }),
-            [version @ 2..32, TIME, ..] => Err(newer_format("pack", *version)),
-            _ => Err(not_a_pack()),
+impl<'a> WordListReader<'a> {
+    pub fn new(list: &'a [u8]) -> Result<Self> {
+        match list {
+            [VERSION, TIME, ..] => Ok(Self { rest: &list[1..], timestamp_ms: 0 }),
+            [version @ 2..32, TIME, ..] => Err(newer_format("list of words", *version)),
+            _ => Err(not_a_list()),
         }
     }
 
     /// The next word and its time, or nothing at the end.
     #[inline]
     pub fn next(&mut self) -> Result<Option<(&'a [u8], i64)>> {
-        if self.rest.is_empty() { Ok(None) } else { self.read().map(Some).ok_or_else(not_a_pack) }
+        if self.rest.is_empty() { Ok(None) } else { self.read().map(Some).ok_or_else(not_a_list) }
     }
 
     #[inline]
@@ -85,8 +85,8 @@ impl<'a> Unpacker<'a> {
     }
 }
 
-fn not_a_pack() -> Error {
-    Error::failed("it is not a pack of words")
+fn not_a_list() -> Error {
+    Error::failed("it is not a list of words")
 }
 
 /// The refusal of what a later release wrote.
@@ -101,34 +101,34 @@ mod tests {
     use super::*;
     use crate::batch::testing::seeded;
 
-    fn unpacked(pack: &[u8]) -> Result<Vec<(Vec<u8>, i64)>> {
-        let mut unpacker = Unpacker::new(pack)?;
-        std::iter::from_fn(|| unpacker.next().transpose())
+    fn read(list: &[u8]) -> Result<Vec<(Vec<u8>, i64)>> {
+        let mut reader = WordListReader::new(list)?;
+        std::iter::from_fn(|| reader.next().transpose())
             .map(|item| item.map(|(word, time)| (word.into(), time)))
             .collect()
     }
 
     #[test]
     fn format_1_stays_as_documented() {
-        let mut pack = Pack::default();
-        [("hi", 2), ("", 2), ("x", -1)].iter().for_each(|(word, time)| pack.push(word.as_bytes(), *time));
-        assert_eq!(pack.bytes(), b"\x01\xff\0\0\0\0\0\0\0\x02\x02hi\0\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01x");
-        assert!(unpacked(b"\x02\xff").unwrap_err().to_string().contains("format 2"));
-        assert!(unpacked(&pack.bytes()[..12]).is_err());
+        let mut list = WordList::default();
+        [("hi", 2), ("", 2), ("x", -1)].iter().for_each(|(word, time)| list.push(word.as_bytes(), *time));
+        assert_eq!(list.bytes(), b"\x01\xff\0\0\0\0\0\0\0\x02\x02hi\0\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01x");
+        assert!(read(b"\x02\xff").unwrap_err().to_string().contains("format 2"));
+        assert!(read(&list.bytes()[..12]).is_err());
     }
 
     proptest! {
         #![proptest_config(seeded())]
 
         #[test]
-        fn words_come_back_as_packed(words in prop::collection::vec((prop::collection::vec(any::<u8>(), 0..300), -1..2_i64), 1..20)) {
-            let mut pack = Pack::default();
+        fn words_come_back_as_written(words in prop::collection::vec((prop::collection::vec(any::<u8>(), 0..300), -1..2_i64), 1..20)) {
+            let mut list = WordList::default();
             for (word, time) in &words {
-                let before = pack.bytes().len();
-                pack.push(word, *time);
-                prop_assert!(pack.bytes().len() - before <= word.len() + OVERHEAD_BYTES);
+                let before = list.bytes().len();
+                list.push(word, *time);
+                prop_assert!(list.bytes().len() - before <= word.len() + OVERHEAD_BYTES);
             }
-            prop_assert_eq!(unpacked(pack.bytes()).unwrap(), words);
+            prop_assert_eq!(read(list.bytes()).unwrap(), words);
         }
     }
 }

@@ -6,43 +6,48 @@ use std::time::Duration;
 use super::assembler::{Assembler, Sound};
 use super::selection::{is_wanted, several};
 use super::subscription::Subscription;
-use super::{Selection, StreamId};
+use super::{StreamId, StreamSelection};
 use crate::audio::PartialFormat;
 use crate::batch::{Batch, TopicPartition, Unpacked};
 use crate::kafka::Cluster;
-use crate::pipeline::{Job, Outcome, Position, Source, TopicFilter};
+use crate::pipeline::{Job, Outcome, Position, Source, TopicFilter, Window};
 use crate::{At, Result};
 
-enum Scope {
+enum ReadScope {
     /// One stream: the first that has the key, if one is asked for. A second is an error.
     Single { key: Option<Vec<u8>>, found: Option<StreamId> },
     /// Whatever comes, in the order that it comes.
     Everything(Subscription),
 }
 
-pub(in crate::audio) struct Listener {
+pub(in crate::audio) struct StreamReader {
     source: Source,
-    scope: Scope,
+    scope: ReadScope,
     assembler: Assembler,
     batches: VecDeque<(TopicPartition, Batch)>,
-    /// What is left of the batch at hand.
+    /// What is left of the batch that is being read.
     unpacked: Option<(TopicPartition, Unpacked)>,
+    /// Only the records of the chosen stream count against the limit.
+    records_left: u64,
     job: Job,
 }
 
-impl Listener {
-    /// Listens to one stream.
-    pub async fn open(selection: &Selection, follow: bool, job: &Job) -> Result<Self> {
+impl StreamReader {
+    /// Reads one stream.
+    pub async fn open(selection: &StreamSelection, follow: bool, job: &Job) -> Result<Self> {
         selection.format.or_default()?;
-        let source = Source::open(&selection.location, &selection.window, follow, job).await?;
+        let source =
+            Source::open(&selection.location, &Window { max_records: None, ..selection.window.clone() }, follow, job)
+                .await?;
         if selection.window.from != Some(Position::End) {
-            selection.survey().await?;
+            selection.check_one_stream().await?;
         }
-        let scope = Scope::Single { key: selection.key.clone(), found: None };
-        Ok(Self::new(source, scope, Assembler::new(selection.format, false), job))
+        let scope = ReadScope::Single { key: selection.key.clone(), found: None };
+        let records_left = selection.window.max_records.unwrap_or(u64::MAX);
+        Ok(Self { records_left, ..Self::new(source, scope, Assembler::new(selection.format, false), job) })
     }
 
-    /// Listens to all of some topics, without end.
+    /// Reads all of some topics, without end.
     pub async fn subscribe(
         cluster: &Cluster,
         topics: TopicFilter,
@@ -52,11 +57,19 @@ impl Listener {
         job: &Job,
     ) -> Result<Self> {
         let (subscription, source) = Subscription::open(cluster, topics, from, job).await?;
-        Ok(Self::new(source, Scope::Everything(subscription), Assembler::new(format, expects_json), job))
+        Ok(Self::new(source, ReadScope::Everything(subscription), Assembler::new(format, expects_json), job))
     }
 
-    fn new(source: Source, scope: Scope, assembler: Assembler, job: &Job) -> Self {
-        Self { source, scope, assembler, batches: VecDeque::new(), unpacked: None, job: job.clone() }
+    fn new(source: Source, scope: ReadScope, assembler: Assembler, job: &Job) -> Self {
+        Self {
+            source,
+            scope,
+            assembler,
+            batches: VecDeque::new(),
+            unpacked: None,
+            records_left: u64::MAX,
+            job: job.clone(),
+        }
     }
 
     /// The sound of the next record that has any, or nothing at the end.
@@ -65,14 +78,17 @@ impl Listener {
             if let Some(sound) = self.next_in_batch()? {
                 return Ok(Some(sound));
             }
+            if self.records_left == 0 {
+                return Ok(None);
+            }
             if let Some((partition, batch)) = self.batches.pop_front() {
                 let records = batch.unpack().at(&partition)?;
                 self.unpacked = Some((partition, records));
                 continue;
             }
             let chunk = match &mut self.scope {
-                Scope::Single { .. } => self.source.next().await?,
-                Scope::Everything(subscription) => Some(subscription.next(&mut self.source).await?),
+                ReadScope::Single { .. } => self.source.next().await?,
+                ReadScope::Everything(subscription) => Some(subscription.next(&mut self.source).await?),
             };
             let Some(chunk) = chunk else { return Ok(None) };
             self.batches.extend(chunk.batches.into_iter().map(|batch| (chunk.partition.clone(), batch)));
@@ -81,9 +97,11 @@ impl Listener {
 
     fn next_in_batch(&mut self) -> Result<Option<Sound>> {
         let Some((partition, records)) = &mut self.unpacked else { return Ok(None) };
-        while let Some(record) = records.records().next().transpose().at(&partition)? {
+        while self.records_left > 0
+            && let Some(record) = records.records().next().transpose().at(&partition)?
+        {
             let is_ours = match &mut self.scope {
-                Scope::Single { key, found } if is_wanted(&record, key.as_deref()) => {
+                ReadScope::Single { key, found } if is_wanted(&record, key.as_deref()) => {
                     let stream = StreamId::of(partition, &record);
                     let first = found.get_or_insert_with(|| stream.clone());
                     if *first != stream {
@@ -91,13 +109,14 @@ impl Listener {
                     }
                     true
                 }
-                Scope::Single { .. } => false,
-                Scope::Everything(_) => is_wanted(&record, None),
+                ReadScope::Single { .. } => false,
+                ReadScope::Everything(_) => is_wanted(&record, None),
             };
             let sound = is_ours.then(|| self.assembler.take(partition, &record)).transpose();
             let sound = sound.at(format_args!("{partition}: offset {}", record.offset))?;
             self.job.counters.add(partition, is_ours.into(), sound.as_ref().map_or(0, |sound| sound.pcm.len()));
             records.drop_first();
+            self.records_left -= u64::from(is_ours);
             if let Some(sound) = sound.filter(|sound| !sound.pcm.is_empty()) {
                 return Ok(Some(sound));
             }
