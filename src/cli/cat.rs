@@ -1,11 +1,12 @@
 //! `ktape cat`.
 
 use std::io::{self, BufWriter, IsTerminal, Stdout, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ktape::batch::{Record, TopicPartition};
 use ktape::formats::jsonl;
 use ktape::jobs::cat::{CatOptions, Viewer, cat};
+use ktape::kafka::Cluster;
 use ktape::pipeline::{Location, parse_duration};
 use ktape::{At, Error, Result};
 
@@ -14,6 +15,7 @@ use super::connection::Role;
 use super::separator::Separator;
 use super::{Context, Status, report, show};
 
+const TOPIC_TIMEOUT: Duration = Duration::from_secs(30);
 const EXAMPLES: &str = "\
 Examples:
   ktape cat --topic orders --from -10m --grep 'user-42'
@@ -88,7 +90,13 @@ struct Printer {
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let location = match args.topic {
-        Some(topic) => Location::Topic(context.cluster(Role::Consumer).await?, topic),
+        Some(topic) => {
+            let cluster = context.cluster(Role::Consumer).await?;
+            if args.follow {
+                context.job.unless_stopped(wait_for_topic(&cluster, &topic)).await?;
+            }
+            Location::Topic(cluster, topic)
+        }
         None => Location::Cassette(args.cassette.selection()?),
     };
     let options =
@@ -97,6 +105,16 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let out = BufWriter::with_capacity(256 << 10, io::stdout());
     let mut printer = Printer { style, out, on_terminal: io::stdout().is_terminal() };
     Ok(report::status(context, &cat(&location, &options, &mut printer, &context.job).await?))
+}
+
+/// The program that creates the topic may have been started only a moment before.
+async fn wait_for_topic(cluster: &Cluster, name: &str) -> Result<()> {
+    let deadline = Instant::now() + TOPIC_TIMEOUT;
+    while cluster.find_topics(&[name.into()]).await?.is_empty() && Instant::now() < deadline {
+        tracing::warn!("there is no topic {name} yet; waiting up to {TOPIC_TIMEOUT:?} for it");
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    Ok(())
 }
 
 impl Viewer for Printer {

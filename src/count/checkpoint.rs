@@ -11,21 +11,24 @@ const VERSION: u8 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Checkpoint {
-    ktape: u8,
+    /// The version of the format.
+    pub ktape: u8,
     pub split: Split,
     /// How many partitions the internal topics have.
     pub partitions: i32,
     /// In the repartition topic, the sum of that partition's counts. In the input, 0.
     pub total: i64,
+    /// How many numbered lists of words the task has sent or counted.
+    #[serde(default)]
+    pub lists: i64,
+    /// Stands for the ids of the input and the internal topics, so it changes when they are restored.
+    #[serde(default)]
+    pub topics: u64,
 }
 
 impl Checkpoint {
-    pub fn new(split: Split, partitions: i32) -> Self {
-        Self { ktape: VERSION, split, partitions, total: 0 }
-    }
-
-    pub fn with_total(self, total: i64) -> Self {
-        Self { total, ..self }
+    pub fn new(split: Split, partitions: i32, topics: u64) -> Self {
+        Self { ktape: VERSION, split, partitions, total: 0, lists: 0, topics }
     }
 
     /// Nothing if another program committed the offset.
@@ -41,9 +44,15 @@ impl Checkpoint {
         serde_json::to_string(&self).map_err(Error::failed)
     }
 
-    /// Refuses a position that was not committed under the same rules and with the same total.
-    pub fn check(self, application: &Application, position: Option<&Committed>) -> Result<()> {
-        let found = Self::expect(application, position)?;
+    /// The checkpoint of a position, which must have been committed under the same rules as this one.
+    pub fn matching(self, application: &Application, position: Option<&Committed>) -> Result<Self> {
+        let Some(committed) = position else {
+            let problem = "there are counts, but no offset to continue from: the topic was re-created, the counts are \
+                of another input, or an older ktape made them and its offsets have expired";
+            return Err(application.refusal(problem));
+        };
+        let moved = "the group's offset was moved by another program, so it no longer matches the counts";
+        let found = Self::read(committed)?.ok_or_else(|| application.refusal(moved))?;
         if found.split != self.split {
             let problem = format!("the counts so far were made with the split rule \"{}\"", found.split);
             return Err(application.or_start_again(
@@ -55,24 +64,17 @@ impl Checkpoint {
             let problem = format!("the internal topics were made with {then} partitions, and now have {now}");
             return Err(application.refusal(problem));
         }
-        if found.total != self.total {
-            let (counted, kept) = (found.total, self.total);
-            let problem =
-                format!("{counted} words were counted up to the committed offset, but the changelog has {kept}");
-            return Err(application.refusal(problem));
-        }
-        Ok(())
+        Ok(found)
     }
 
-    /// The checkpoint of a position that must have one.
-    pub fn expect(application: &Application, position: Option<&Committed>) -> Result<Self> {
-        let Some(committed) = position else {
-            let problem = "there are counts, but no committed offset to continue from: it has expired, the topic was \
-                re-created, or the counts are of another input";
-            return Err(application.refusal(problem));
-        };
-        let problem = "the group's offset was moved by another program, so it no longer matches the counts";
-        Self::read(committed)?.ok_or_else(|| application.refusal(problem))
+    /// Refuses a changelog whose counts have another sum.
+    pub fn check_total(self, application: &Application, kept: i64) -> Result<()> {
+        if kept == self.total {
+            return Ok(());
+        }
+        let problem =
+            format!("{} words were counted up to the committed offset, but the changelog has {kept}", self.total);
+        Err(application.refusal(problem))
     }
 }
 
@@ -83,8 +85,10 @@ mod tests {
     #[test]
     fn format_1_stays_as_documented() {
         let read = |metadata: &str| Checkpoint::read(&Committed { offset: 0, metadata: metadata.to_owned() });
-        let checkpoint = Checkpoint::new(Split::Space, 3).with_total(7);
-        let text = r#"{"ktape":1,"split":"space","partitions":3,"total":7}"#;
+        let checkpoint = Checkpoint { total: 7, lists: 2, ..Checkpoint::new(Split::Space, 3, 9) };
+        let text = r#"{"ktape":1,"split":"space","partitions":3,"total":7,"lists":2,"topics":9}"#;
+        let first_release = r#"{"ktape":1,"split":"space","partitions":3,"total":7}"#;
+        assert_eq!(read(first_release).unwrap(), Some(Checkpoint { lists: 0, topics: 0, ..checkpoint }));
         assert_eq!((checkpoint.write().unwrap().as_str(), read(text).unwrap()), (text, Some(checkpoint)));
         assert_eq!((read("").unwrap(), read("AgAAAZQ=").unwrap()), (None, None));
         assert!(read(r#"{"ktape":2}"#).unwrap_err().to_string().contains("format 2"));

@@ -4,6 +4,8 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::Emit;
+use super::changelog::{push_position, push_word};
+use super::checkpoint::Checkpoint;
 use super::engine::{Processor, TopicBuffer, TransactionWriter, WorkDone};
 use super::table::{CountTable, WordState};
 use super::topology::{Topology, headers_bytes, too_long};
@@ -17,6 +19,8 @@ pub(super) struct WordCounter {
     topology: Arc<Topology>,
     input: TopicPartition,
     table: CountTable,
+    /// How many numbered lists it has counted.
+    lists: i64,
     /// The words that have changed since the last commit, end to end, and their lengths.
     changed: (Vec<u8>, Vec<usize>),
     /// With [`Emit::Latest`], the last list of each changed word, if that had headers, and nothing else of it.
@@ -37,6 +41,7 @@ impl WordCounter {
             topology: Arc::clone(topology),
             input: input.clone(),
             table: CountTable::default(),
+            lists: 0,
             changed: Default::default(),
             last_lists: WordMap::default(),
             output: CountOutput { buffer: TopicBuffer::new(&topology.output), now_ms: 0, times: 0..=0 },
@@ -45,6 +50,7 @@ impl WordCounter {
     }
 
     async fn count(&mut self, list: &Record<'_>, writer: &mut TransactionWriter) -> Result<()> {
+        self.lists += i64::from(list.key.is_some());
         let counted = self.add_words(list, &mut writer.work)?;
         if self.topology.emit == Emit::Latest {
             let kept = (!list.headers.is_empty()).then(|| Arc::new(Record { value: None, ..*list }.into()));
@@ -98,12 +104,10 @@ impl Processor for WordCounter {
         self.table.apply(record, WordState::decode)
     }
 
-    fn check(&self, position: Option<&Committed>) -> Result<()> {
-        self.topology
-            .checkpoint
-            .with_total(self.table.total())
-            .check(&self.topology.application, position)
-            .at(&self.input)
+    fn resume(&mut self, position: Option<&Committed>) -> Result<()> {
+        let checkpoint = self.topology.checkpoint_of(&self.input, position)?;
+        self.lists = checkpoint.lists;
+        checkpoint.check_total(&self.topology.application, self.table.total()).at(&self.input)
     }
 
     async fn process(&mut self, list: &Record<'_>, writer: &mut TransactionWriter) -> Result<()> {
@@ -117,14 +121,14 @@ impl Processor for WordCounter {
         Err(self.topology.application.refusal(format_args!("words that were not yet counted are gone ({loss})")))
     }
 
-    async fn flush(&mut self, writer: &mut TransactionWriter) -> Result<String> {
+    async fn flush(&mut self, offset: i64, writer: &mut TransactionWriter) -> Result<Committed> {
         let ((words, lengths), last_lists) = (std::mem::take(&mut self.changed), std::mem::take(&mut self.last_lists));
         let (mut words, mut scratch) = (words.as_slice(), Vec::new());
         self.output.read_clock();
         for length in lengths {
             let word = words.split_off(..length).unwrap_or_default();
             let Some(state) = self.table.get(word) else { continue };
-            log(&mut self.changelog, self.input.index, word, state, self.output.now_ms);
+            push_word(&mut self.changelog, self.input.index, word, state, self.output.now_ms);
             if self.topology.emit == Emit::Latest {
                 let headers = last_lists.get(word).map(|list| list.as_record(&mut scratch).headers);
                 self.output.push(word, state, headers.unwrap_or_default());
@@ -133,17 +137,12 @@ impl Processor for WordCounter {
                 writer.send([&mut self.output.buffer, &mut self.changelog]).await?;
             }
         }
+        let checkpoint = Checkpoint { total: self.table.total(), lists: self.lists, ..self.topology.checkpoint };
+        let position = push_position(&mut self.changelog, &self.input, offset, checkpoint)?;
         writer.send([&mut self.output.buffer, &mut self.changelog]).await?;
         self.table.start_round();
-        self.topology.checkpoint.with_total(self.table.total()).write()
+        Ok(position)
     }
-}
-
-/// Adds a word's record to a changelog.
-pub(super) fn log(changelog: &mut TopicBuffer, partition: i32, word: &[u8], state: WordState, now_ms: i64) {
-    let value = state.encode();
-    changelog
-        .push(partition, &Record { timestamp_ms: now_ms, key: Some(word), value: Some(&value), ..Record::default() });
 }
 
 impl CountOutput {

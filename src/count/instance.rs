@@ -30,7 +30,6 @@ type Commits = BTreeMap<TopicPartition, i64>;
 pub struct Count {
     cluster: Cluster,
     topology: Arc<Topology>,
-    input: Arc<str>,
     ends: Option<BTreeMap<TopicPartition, i64>>,
     /// What to work on until the group says otherwise.
     first_share: OwnedPartitions,
@@ -40,23 +39,21 @@ impl Count {
     /// Checks the topics and the committed state, and creates what a first run needs.
     pub async fn prepare(cluster: &Cluster, options: &CountOptions) -> Result<Self> {
         let topology = Arc::new(setup::prepare(cluster, options).await?);
-        let input = cluster.topic(&options.input).await?;
         let mut ends = None;
         if options.until_now {
-            let window = assignments(cluster, input.partitions().collect(), &Window::default(), false).await?;
+            let window = assignments(cluster, topology.input.partitions().collect(), &Window::default(), false).await?;
             ends = Some(window.each.iter().map(|one| (one.partition.clone(), one.until.unwrap_or(0))).collect());
         }
         // A broker keeps a group's first member waiting for seconds, and fencing makes it safe not to wait.
         let is_alone = !topology.application.is_running(cluster).await?;
-        let first_share =
-            input.partitions().chain(topology.repartition.all_partitions()).filter(|_| is_alone).collect();
-        Ok(Self { cluster: cluster.clone(), topology, input: input.name, ends, first_share })
+        let first_share = topology.read_partitions().into_iter().filter(|_| is_alone).collect();
+        Ok(Self { cluster: cluster.clone(), topology, ends, first_share })
     }
 
     /// Counts until the job is stopped, or the sentences that there were at the start are counted.
     pub async fn run(self, job: &Job) -> Result<Counted> {
         let Self { cluster, topology, ends, .. } = &self;
-        let topics = [Arc::clone(&self.input), Arc::clone(&topology.repartition.name)];
+        let topics = [Arc::clone(&topology.input.name), Arc::clone(&topology.repartition.name)];
         let mut membership = Membership::join(cluster.settings(), &topology.application.id, &topics)?;
         let (sender, mut reports) = mpsc::unbounded_channel();
         let mut tasks = TaskSet::new(cluster, topology, ends.clone(), &job.counters, &sender);
@@ -85,7 +82,8 @@ impl Count {
         while let Ok(report) = reports.try_recv() {
             self.add_report(report, &commits, &mut counted, job);
         }
-        let _ = tokio::join!(membership.leave(), timeout(SHUTDOWN_TIMEOUT, self.purge(&commits)));
+        let last_commits = commits.borrow().clone();
+        let _ = tokio::join!(membership.leave(), timeout(SHUTDOWN_TIMEOUT, self.purge(last_commits)));
         outcome.and(stopped)?;
         counted.outcome = Outcome { ending, ..job.outcome(false) };
         Ok(counted)
@@ -99,7 +97,7 @@ impl Count {
         job: &Job,
     ) {
         let Some((partition, position)) = positions.into_iter().next() else { return };
-        if partition.topic == self.input {
+        if partition.topic == self.topology.input.name {
             job.counters.add(&partition, work.records, work.bytes);
         }
         counted.words += work.items;
@@ -155,9 +153,10 @@ impl Count {
     async fn keep_purging(&self, commits: &watch::Sender<Commits>) {
         let mut changes = commits.subscribe();
         while changes.changed().await.is_ok() {
+            // A backup reads the group's offsets first, and then needs the lists after them.
+            let counted = changes.borrow_and_update().clone();
             sleep(PURGE_EVERY).await;
-            changes.mark_unchanged();
-            if !self.purge(commits).await {
+            if !self.purge(counted).await {
                 break;
             }
         }
@@ -165,9 +164,8 @@ impl Count {
     }
 
     /// Deletes the lists that are counted. Tells whether it is worth trying again.
-    async fn purge(&self, commits: &watch::Sender<Commits>) -> bool {
-        let mut counted = commits.borrow().clone();
-        counted.retain(|partition, _| partition.topic != self.input);
+    async fn purge(&self, mut counted: Commits) -> bool {
+        counted.retain(|partition, _| partition.topic != self.topology.input.name);
         match self.cluster.delete_records(&counted).await {
             Err(error) if !is_retriable(&error) => {
                 tracing::warn!(

@@ -6,12 +6,15 @@
 //! ```
 //!
 //! `engine` is the stateful loop, `splitter` and `counter` are its two stages, and `instance` runs them.
+//! `setup` and `recovery` decide where they start.
 
 mod application;
+mod changelog;
 mod checkpoint;
 mod counter;
 mod engine;
 mod instance;
+mod recovery;
 mod reset;
 mod scan;
 mod setup;

@@ -1,21 +1,21 @@
-//! The checks before a run, and the one transaction that gives a new application its first positions.
-//!
-//! Once that has committed, every partition has a position that matches its counts, so a missing one is damage.
+//! The checks before a run, and the transaction that gives each partition a position that matches its counts.
 
+use std::slice;
 use std::time::Duration;
 
 use super::CountOptions;
+use super::changelog::{push_position, push_word};
 use super::checkpoint::Checkpoint;
-use super::counter::log;
 use super::engine::{QUEUE_BYTES, TopicBuffer, TransactionWriter};
-use super::scan::holds_records;
+use super::recovery::StartingState;
+use super::scan::{Scan, holds_records};
 use super::streams::StreamsTopics;
 use super::table::CountTable;
 use super::topology::{InspectedTopics, Topology};
-use crate::batch::{TopicPartition, now_ms};
+use crate::batch::{Record, now_ms};
 use crate::budget::Budget;
 use crate::kafka::{Cluster, Committed, OffsetSpec, Positions, in_doubt, is_in_doubt};
-use crate::{At, Error, Result};
+use crate::{Error, Result};
 
 /// Makes sure that tasks can start.
 pub(super) async fn prepare(cluster: &Cluster, options: &CountOptions) -> Result<Topology> {
@@ -24,7 +24,7 @@ pub(super) async fn prepare(cluster: &Cluster, options: &CountOptions) -> Result
     }
     loop {
         match attempt(cluster, options).await {
-            // Another instance is at the same work.
+            // Another instance is doing the same.
             Err(error) if is_in_doubt(&error) => tokio::time::sleep(Duration::from_millis(fastrand::u64(..500))).await,
             outcome => return outcome,
         }
@@ -35,88 +35,157 @@ async fn attempt(cluster: &Cluster, options: &CountOptions) -> Result<Topology> 
     let application = &options.application;
     let positions = cluster.latest_positions(&application.id).await?;
     let topics = InspectedTopics::inspect(cluster, options).await?;
-    let inputs: Vec<_> = topics.input.partitions().collect();
-    if positions.values().any(|position| !matches!(Checkpoint::read(position), Ok(None))) {
-        if let Some(name) = topics.missing_internal() {
+    let has_checkpoints = positions.values().any(|position| !matches!(Checkpoint::read(position), Ok(None)));
+    let is_new = match topics.missing_internal() {
+        Some(name) if has_checkpoints => {
             return Err(application.refusal(format_args!("{application} has committed offsets, but {name} is gone")));
         }
-        let topology = topics.create(cluster, options).await?;
-        check_positions(&topology, &inputs, &positions)?;
-        return Ok(topology);
-    }
-
-    let streams = StreamsTopics::find(cluster, application).await?;
-    let counts = if options.take_over {
-        streams.take_over(cluster, options, &positions).await?
-    } else {
-        streams.require_none(application, &positions)?;
-        CountTable::default()
+        Some(_) => true,
+        None if has_checkpoints => false,
+        None => {
+            !holds_records(cluster, &topics.changelog_partitions(), &Positions::new(), OffsetSpec::StableEnd).await?
+        }
     };
+    let first_counts = if is_new { Some(first_counts(cluster, options, &positions).await?) } else { None };
     let topology = topics.create(cluster, options).await?;
+    let state = match first_counts {
+        Some(counts) => first_state(cluster, &topology, counts, &positions).await,
+        None => match recover(cluster, &topology, &positions).await.transpose() {
+            Some(state) => state,
+            None => return Ok(topology),
+        },
+    };
+
     let id = format!("{application}-setup");
     let (writer, mut runner) =
         TransactionWriter::open(cluster, &id, &application.id, Budget::new(QUEUE_BYTES), true).await?;
-    // With the id in hand, no other instance can finish a set-up unless it makes ours fail.
+    // While we hold the id, no other instance can finish a set-up without making ours fail.
     if cluster.latest_positions(&application.id).await? != positions {
         return Err(in_doubt("another instance has started"));
     }
-    if let Err(refusal) = require_no_counts(cluster, &topology).await {
+    let state = state?;
+    if is_new && let Err(refusal) = require_no_counts(cluster, &topology).await {
         runner.transactions.confirm().await?;
         return Err(refusal);
     }
-    let mut starts = cluster.offsets(&inputs, OffsetSpec::Beginning).await?;
-    starts.iter_mut().for_each(|(input, start)| *start = positions.get(input).map_or(*start, |old| old.offset));
-    starts.extend(cluster.offsets(&topology.repartition.all_partitions(), OffsetSpec::Beginning).await?);
-    tokio::try_join!(begin(&topology, starts, &counts, writer), runner.run(drop))?;
+    tokio::try_join!(commit(cluster, &topology, &state, writer), runner.run(drop))?;
+    state.note.inspect(|note| tracing::warn!("{note}"));
     Ok(topology)
 }
 
-/// Tasks check their own again, and with their totals. This refuses before any of them has written.
-fn check_positions(topology: &Topology, inputs: &[TopicPartition], positions: &Positions) -> Result<()> {
-    let first_inputs = inputs.iter().take(topology.checkpoint.partitions as usize);
-    for partition in first_inputs.chain(&topology.repartition.all_partitions()) {
-        let position = positions.get(partition);
-        let found = Checkpoint::expect(&topology.application, position).at(partition)?;
-        topology.checkpoint.with_total(found.total).check(&topology.application, position)?;
+async fn first_counts(cluster: &Cluster, options: &CountOptions, positions: &Positions) -> Result<CountTable> {
+    let streams = StreamsTopics::find(cluster, &options.application).await?;
+    if options.take_over {
+        return streams.take_over(cluster, options, positions).await;
     }
-    Ok(())
+    streams.require_none(&options.application, positions).map(|()| CountTable::default())
+}
+
+/// The `positions` are those of Kafka Streams, if any.
+async fn first_state(
+    cluster: &Cluster,
+    topology: &Topology,
+    counts: CountTable,
+    positions: &Positions,
+) -> Result<StartingState> {
+    let mut totals = vec![0_i64; topology.changelog.partitions as usize];
+    for (word, state) in counts.iter() {
+        let total = &mut totals[topology.changelog.partition_of(word) as usize];
+        *total = total.wrapping_add(state.count);
+    }
+    let mut state = StartingState { counts, ..StartingState::default() };
+    for (partition, beginning) in cluster.offsets(&topology.read_partitions(), OffsetSpec::Beginning).await? {
+        let total = if partition.topic == topology.input.name { 0 } else { totals[partition.index as usize] };
+        let offset = positions.get(&partition).map_or(beginning, |position| position.offset);
+        state.positions.insert(partition, (offset, Checkpoint { total, ..topology.checkpoint }));
+    }
+    Ok(state)
+}
+
+/// Nothing if the tasks can start as things are. They check their own totals; this refuses before any has written.
+async fn recover(cluster: &Cluster, topology: &Topology, positions: &Positions) -> Result<Option<StartingState>> {
+    let (mut is_restored, mut is_complete) = (false, true);
+    for partition in topology.read_partitions() {
+        match positions.get(&partition) {
+            None => is_complete = false,
+            position => {
+                is_restored |= topology.checkpoint_of(&partition, position)?.topics != topology.checkpoint.topics
+            }
+        }
+    }
+    if is_restored {
+        topology.application.require_stopped(cluster).await?;
+        return StartingState::after_restore(cluster, topology, positions).await.map(Some);
+    }
+    // A running group's offsets do not expire, so a partition that has none was only just added.
+    if is_complete || topology.application.is_running(cluster).await? {
+        return Ok(None);
+    }
+    StartingState::after_expiry(cluster, topology, positions).await.map(Some)
 }
 
 async fn require_no_counts(cluster: &Cluster, topology: &Topology) -> Result<()> {
     let application = &topology.application;
     for topic in [&topology.changelog, &topology.repartition] {
         if holds_records(cluster, &topic.all_partitions(), &Positions::new(), OffsetSpec::End).await? {
-            return Err(application.refusal(format_args!(
-                "{} holds records, but the group {application} has no offsets to go with them (an idle group's expire)",
-                topic.name
-            )));
+            let problem =
+                format!("{} holds records, but the group {application} has no offsets to go with them", topic.name);
+            return Err(application.refusal(problem));
         }
     }
     Ok(())
 }
 
-/// Commits the counts to start from, and the positions.
-async fn begin(
+async fn commit(
+    cluster: &Cluster,
     topology: &Topology,
-    starts: impl IntoIterator<Item = (TopicPartition, i64)>,
-    counts: &CountTable,
+    state: &StartingState,
     mut writer: TransactionWriter,
 ) -> Result<()> {
-    let (mut changelog, mut totals) =
-        (TopicBuffer::new(&topology.changelog), vec![0_i64; topology.changelog.partitions as usize]);
-    for (word, state) in counts.iter() {
-        let partition = topology.changelog.partition_of(word);
-        totals[partition as usize] = totals[partition as usize].wrapping_add(state.count);
-        log(&mut changelog, partition, word, state, now_ms());
+    let moved = drop_repeats(cluster, topology, state, &mut writer).await?;
+    let mut changelog = TopicBuffer::new(&topology.changelog);
+    for (word, count) in state.counts.iter() {
+        push_word(&mut changelog, topology.changelog.partition_of(word), word, count, now_ms());
         if changelog.is_full() {
             writer.send([&mut changelog]).await?;
         }
     }
+    let mut positions = Positions::new();
+    for (partition, (offset, checkpoint)) in &state.positions {
+        let offset = moved.get(partition).map_or(*offset, |moved| moved.offset);
+        let checkpoint = Checkpoint { topics: topology.checkpoint.topics, ..*checkpoint };
+        positions.insert(partition.clone(), push_position(&mut changelog, partition, offset, checkpoint)?);
+    }
     writer.send([&mut changelog]).await?;
-    let positions = starts.into_iter().map(|(partition, offset)| {
-        let total = if partition.topic == topology.repartition.name { totals[partition.index as usize] } else { 0 };
-        Ok((partition, Committed { offset, metadata: topology.checkpoint.with_total(total).write()? }))
-    });
-    writer.commit(positions.collect::<Result<_>>()?).await;
+    writer.commit(positions).await;
     Ok(())
+}
+
+/// Copies the other uncounted lists to the ends of their partitions, and gives the offsets at which the copies begin.
+async fn drop_repeats(
+    cluster: &Cluster,
+    topology: &Topology,
+    state: &StartingState,
+    writer: &mut TransactionWriter,
+) -> Result<Positions> {
+    let (mut moved, mut copies) = (Positions::new(), TopicBuffer::new(&topology.repartition));
+    for partition in &state.with_repeats {
+        let Some((offset, checkpoint)) = state.positions.get(partition) else { continue };
+        // Each step keeps the old checkpoint, so a recovery that is cut short is taken up again.
+        let metadata = checkpoint.write()?;
+        let at = |offset| Positions::from([(partition.clone(), Committed { offset, metadata: metadata.clone() })]);
+        let mut scan = Scan::open(cluster, slice::from_ref(partition), &at(*offset), OffsetSpec::End).await?;
+        let copy = |copies: &mut TopicBuffer, list: &Record<'_>| {
+            if !state.is_repeat(topology, list) {
+                copies.push(partition.index, &Record { timestamp_ms: now_ms(), ..*list });
+            }
+            Ok(())
+        };
+        while let Some(chunk) = scan.next(|list| copy(&mut copies, list)).await? {
+            writer.send([&mut copies]).await?;
+            writer.commit(at(chunk.next_offset)).await;
+            moved.extend(at(chunk.next_offset));
+        }
+    }
+    Ok(moved)
 }

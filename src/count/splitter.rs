@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use super::changelog::push_position;
+use super::checkpoint::Checkpoint;
 use super::engine::{Processor, TopicBuffer, TransactionWriter};
 use super::topology::{Topology, headers_bytes, too_long};
-use super::word_list::{self, WordList};
+use super::word_list::{self, ListNumber, WordList};
 use crate::batch::{Headers, Loss, LossCause, MAX_BATCH_BYTES, Record, TopicPartition, now_ms};
 use crate::kafka::Committed;
-use crate::{At, Error, Result};
+use crate::{Error, Result};
 
 /// A list is closed at about this size.
 const LIST_BYTES: usize = 16 << 10;
@@ -28,23 +30,25 @@ struct ListWriter {
     /// The partitions whose lists have words.
     open: Vec<i32>,
     buffer: TopicBuffer,
+    next: ListNumber,
 }
 
 impl Splitter {
     pub fn new(topology: &Arc<Topology>, input: &TopicPartition) -> Self {
-        let lists = ListWriter { lists: Vec::new(), open: Vec::new(), buffer: TopicBuffer::new(&topology.repartition) };
+        let lists = ListWriter {
+            lists: Vec::new(),
+            open: Vec::new(),
+            buffer: TopicBuffer::new(&topology.repartition),
+            next: ListNumber { input: input.index, number: 0 },
+        };
         Self { topology: Arc::clone(topology), input: input.clone(), lower_case: String::new(), lists }
     }
 }
 
 impl Processor for Splitter {
-    fn check(&self, position: Option<&Committed>) -> Result<()> {
-        let was_added = position.is_none() && self.input.index >= self.topology.checkpoint.partitions;
-        if was_added {
-            Ok(())
-        } else {
-            self.topology.checkpoint.check(&self.topology.application, position).at(&self.input)
-        }
+    fn resume(&mut self, position: Option<&Committed>) -> Result<()> {
+        self.lists.next.number = self.topology.checkpoint_of(&self.input, position)?.lists;
+        Ok(())
     }
 
     async fn process(&mut self, record: &Record<'_>, writer: &mut TransactionWriter) -> Result<()> {
@@ -93,12 +97,15 @@ impl Processor for Splitter {
         Ok(())
     }
 
-    async fn flush(&mut self, writer: &mut TransactionWriter) -> Result<String> {
+    async fn flush(&mut self, offset: i64, writer: &mut TransactionWriter) -> Result<Committed> {
         self.lists.close_all(Headers::default());
-        writer.send([&mut self.lists.buffer]).await?;
+        let checkpoint = Checkpoint { lists: self.lists.next.number, ..self.topology.checkpoint };
+        let mut changelog = TopicBuffer::new(&self.topology.changelog);
+        let position = push_position(&mut changelog, &self.input, offset, checkpoint)?;
+        writer.send([&mut self.lists.buffer, &mut changelog]).await?;
         // An idle task holds no memory, however many there are and whatever it has seen.
         (self.lists.lists, self.lower_case) = Default::default();
-        self.topology.checkpoint.write()
+        Ok(position)
     }
 }
 
@@ -127,8 +134,8 @@ impl ListWriter {
     }
 
     fn close(&mut self, partition: i32, headers: Headers<'_>) {
-        let list = &mut self.lists[partition as usize];
-        let record = Record { timestamp_ms: now_ms(), value: Some(list.bytes()), headers, ..Record::default() };
+        let (list, key) = (&mut self.lists[partition as usize], self.next.take_key());
+        let record = Record { timestamp_ms: now_ms(), key: Some(&key), value: Some(list.bytes()), headers, offset: 0 };
         self.buffer.push(partition, &record);
         list.clear();
     }

@@ -10,6 +10,8 @@ use crate::{At, Error, Result};
 
 const VERSION: u8 = 1;
 pub(super) const STATE_BYTES: usize = 17;
+/// Starts the key of a record that holds a position. No word starts with it, as it is not UTF-8.
+pub(super) const POSITION_KEY: u8 = 0xff;
 
 /// What is known of one word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,14 +85,21 @@ impl CountTable {
     /// Applies a record of a changelog whose values `decode` reads. A tombstone removes its word.
     pub fn apply(&mut self, record: &Record<'_>, decode: fn(&Record<'_>) -> Result<WordState>) -> Result<()> {
         let word = record.key.unwrap_or_default();
+        if word.first() == Some(&POSITION_KEY) {
+            return Ok(());
+        }
         let state = record.value.map(|_| decode(record)).transpose().at(format_args!("offset {}", record.offset))?;
+        self.set(word, state);
+        Ok(())
+    }
+
+    pub fn set(&mut self, word: &[u8], state: Option<WordState>) {
         let old = match state {
             Some(state) => self.slots.insert(word, Slot { state, round: 0 }),
             None => self.slots.remove(word),
         };
         let (added, removed) = (state.map_or(0, |state| state.count), old.map_or(0, |old| old.state.count));
         self.total = self.total.wrapping_add(added).wrapping_sub(removed);
-        Ok(())
     }
 
     pub fn get(&self, word: &[u8]) -> Option<WordState> {

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use super::checkpoint::Checkpoint;
 use super::engine::OutputTopic;
 use super::{Application, CountOptions, Emit, table, word_list};
-use crate::batch::Headers;
-use crate::kafka::{Cluster, Topic};
+use crate::batch::{Headers, TopicPartition};
+use crate::kafka::{Cluster, Committed, Topic};
 use crate::pipeline::{Creation, Target};
 use crate::topic::check_partition_count;
-use crate::{Error, Parameter, Result};
+use crate::{At, Error, Parameter, Result};
 
 /// Only whole segments are deleted or compacted, so small ones keep the disk free and a restore short.
 const SEGMENT_BYTES: i64 = 50 << 20;
@@ -22,12 +22,30 @@ const HEADER_OVERHEAD_BYTES: usize = 10;
 pub(super) struct Topology {
     pub application: Application,
     pub emit: Emit,
+    /// That of a task which has done nothing yet.
     pub checkpoint: Checkpoint,
+    /// As it was at the start.
+    pub input: Topic,
     pub repartition: OutputTopic,
     pub changelog: OutputTopic,
     pub output: OutputTopic,
     /// The most that a word and its headers may hold, for all three topics to take them.
     pub max_word_bytes: usize,
+}
+
+impl Topology {
+    /// The partitions that have tasks: those of the input and of the repartition topic.
+    pub fn read_partitions(&self) -> Vec<TopicPartition> {
+        self.input.partitions().chain(self.repartition.all_partitions()).collect()
+    }
+
+    /// The checkpoint of a partition's position. Only one that was added to the input may have none.
+    pub fn checkpoint_of(&self, partition: &TopicPartition, position: Option<&Committed>) -> Result<Checkpoint> {
+        if position.is_none() && partition.index >= self.checkpoint.partitions {
+            return Ok(self.checkpoint);
+        }
+        self.checkpoint.matching(&self.application, position).at(partition)
+    }
 }
 
 /// At least the room that headers take in a record.
@@ -42,7 +60,7 @@ pub(super) fn too_long(word: &[u8]) -> String {
 
 /// The four topics, as they are or will be once created.
 pub(super) struct InspectedTopics {
-    pub input: Topic,
+    input: Topic,
     /// The repartition topic, the changelog and the output.
     written: [Target; 3],
 }
@@ -125,6 +143,11 @@ impl InspectedTopics {
         self.written[..2].iter().find(|target| target.to_create.is_some()).map(|target| &*target.name)
     }
 
+    pub fn changelog_partitions(&self) -> Vec<TopicPartition> {
+        let [_, changelog, _] = &self.written;
+        (0..changelog.partitions).map(|index| changelog.partition(index)).collect()
+    }
+
     /// Creates those that are missing.
     pub async fn create(mut self, cluster: &Cluster, options: &CountOptions) -> Result<Topology> {
         Target::create_missing(cluster, &mut self.written).await?;
@@ -132,14 +155,19 @@ impl InspectedTopics {
         let written = self.written.each_ref().map(|target| OutputTopic::new(target, cluster.settings()));
         let room_bytes = written.iter().map(OutputTopic::max_record_bytes).min().unwrap_or(0);
         let [repartition, changelog, output] = written;
+        let (lists, counts) = tokio::try_join!(cluster.topic(&repartition.name), cluster.topic(&changelog.name))?;
+        let ids = [self.input.id, lists.id, counts.id].into_iter().flatten();
+        let topics = ids.fold(0, |folded, id| folded ^ id.as_u64_pair().1);
         Ok(Topology {
             application: options.application.clone(),
             emit: options.emit,
-            checkpoint: Checkpoint::new(options.split, repartition.partitions),
+            checkpoint: Checkpoint::new(options.split, repartition.partitions, topics),
+            input: self.input,
             repartition,
             changelog,
             output,
-            max_word_bytes: room_bytes.saturating_sub(word_list::OVERHEAD_BYTES.max(table::STATE_BYTES)),
+            max_word_bytes: room_bytes
+                .saturating_sub((word_list::KEY_BYTES + word_list::OVERHEAD_BYTES).max(table::STATE_BYTES)),
         })
     }
 }

@@ -1,5 +1,6 @@
 //! The value of a record in the repartition topic: many words in order, with their times. See `docs/count.md`.
 
+use crate::batch::Record;
 use crate::{Error, Result};
 
 const VERSION: u8 = 1;
@@ -8,6 +9,30 @@ const LONG_WORD: u8 = 254;
 const TIME: u8 = 255;
 /// The most that a list of one word needs beside the word.
 pub(super) const OVERHEAD_BYTES: usize = 15;
+pub(super) const KEY_BYTES: usize = 12;
+
+/// The record's key: which splitter sent the list, and how many it had sent before.
+pub(super) struct ListNumber {
+    pub input: i32,
+    pub number: i64,
+}
+
+impl ListNumber {
+    /// The first release wrote no keys.
+    pub fn of(record: &Record<'_>) -> Option<Self> {
+        let (input, number) = record.key?.split_first_chunk()?;
+        Some(Self { input: i32::from_be_bytes(*input), number: i64::from_be_bytes(number.try_into().ok()?) })
+    }
+
+    /// Gives this number's key, and moves on to the next.
+    pub fn take_key(&mut self) -> [u8; KEY_BYTES] {
+        let mut key = [0; KEY_BYTES];
+        key[..4].copy_from_slice(&self.input.to_be_bytes());
+        key[4..].copy_from_slice(&self.number.to_be_bytes());
+        self.number += 1;
+        key
+    }
+}
 
 /// A list being filled.
 #[derive(Debug, Default)]

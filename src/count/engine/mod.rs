@@ -28,8 +28,8 @@ pub(super) trait Processor: Send {
         Ok(())
     }
 
-    /// Refuses to continue from this position with the state that was restored, if the two do not belong together.
-    fn check(&self, position: Option<&Committed>) -> Result<()>;
+    /// Continues from this position, or refuses if it does not match the state that was restored.
+    fn resume(&mut self, position: Option<&Committed>) -> Result<()>;
 
     /// Takes the next record of its input.
     fn process(
@@ -41,8 +41,8 @@ pub(super) trait Processor: Send {
     /// Is told that some of its input is gone, and fails if it needs that.
     fn on_loss(&mut self, loss: &Loss) -> Result<()>;
 
-    /// Writes all that it has held back, and gives the metadata to commit with the position.
-    fn flush(&mut self, writer: &mut TransactionWriter) -> impl Future<Output = Result<String>> + Send;
+    /// Writes all that it has held back, and gives the position to commit for this offset.
+    fn flush(&mut self, offset: i64, writer: &mut TransactionWriter) -> impl Future<Output = Result<Committed>> + Send;
 }
 
 /// What one transaction did.

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::{CommitReport, Processor, SharedSource, TransactionWriter};
 use crate::batch::{Chunk, LossCause, TopicPartition};
 use crate::budget::Budget;
-use crate::kafka::{Cluster, Committed, OffsetSpec, is_in_doubt};
+use crate::kafka::{Cluster, OffsetSpec, is_in_doubt};
 use crate::{At, Error, ErrorKind, Result};
 
 const COMMIT_EVERY: Duration = Duration::from_millis(100);
@@ -103,7 +103,7 @@ impl StreamTask {
         if let Some(changelog) = &self.changelog {
             self.restore(processor, changelog).await.at(format_args!("restoring from {changelog}"))?;
         }
-        processor.check(committed.as_ref())?;
+        processor.resume(committed.as_ref())?;
         match committed {
             Some(committed) => Ok(committed.offset),
             None => self.offset_of(&self.input, OffsetSpec::Beginning).await,
@@ -116,7 +116,7 @@ impl StreamTask {
         let (mut reader, mut position) = (self.context.source.read(changelog, 0, Some(end)), 0);
         while position < end {
             let (chunk, _reservation) = reader.next().await?;
-            // Whether deleted records mattered is for the processor's check to say.
+            // Whether deleted records mattered is for the processor to say.
             if let Some(loss) = chunk.loss.filter(|loss| loss.cause != LossCause::Deleted) {
                 return Err(Error::failed(loss));
             }
@@ -192,7 +192,7 @@ impl StreamTask {
         progress: &mut TaskProgress,
         writer: &mut TransactionWriter,
     ) -> Result<()> {
-        let committed = Committed { offset: progress.position, metadata: processor.flush(writer).await? };
+        let committed = processor.flush(progress.position, writer).await?;
         writer.commit([(self.input.clone(), committed)].into()).await;
         (progress.due, progress.committed_at) = (None, Some(Instant::now()));
         Ok(())

@@ -1,6 +1,7 @@
 //! `ktape count`.
 
 mod faults;
+mod recovery;
 mod refusals;
 mod results;
 mod streams;

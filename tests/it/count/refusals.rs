@@ -1,6 +1,4 @@
-//! State that cannot be trusted is refused, with the way out, and nothing is counted on top of it.
-
-use std::process::Command;
+//! State that cannot be trusted is refused, with advice, and nothing is counted on top of it.
 
 use super::*;
 
@@ -52,15 +50,6 @@ fn offsets_with_no_changelog_are_refused() {
     assert_refused(&app, "", "is gone");
     kafka().judge(format!("create {}-changelog 1 cleanup.policy=compact", app.id));
     assert_refused(&app, "", "the changelog has 0");
-}
-
-#[test]
-fn a_changelog_with_no_offsets_is_refused() {
-    let app = begun();
-    let deletion =
-        ["tool", "consumer-groups", "--bootstrap-server", &kafka().bootstrap, "--delete", "--group", &app.id];
-    output_of(Command::new(project_path("tools/kafka")).args(deletion));
-    assert_refused(&app, "", "no offsets");
 }
 
 #[test]

@@ -29,6 +29,16 @@ fn kafkas_console_consumer_prints_the_example() {
 }
 
 #[test]
+fn the_quickstart_works_when_the_reader_is_there_before_the_output() {
+    let app = App { output: unique("word-count"), ..App::new(kafka(), 1, 1) };
+    app.write(&["Hello hello"]);
+    let mut cat = kafka().ktape(format!("cat -t {} --follow --print-key --value-format long", app.output)).spawn();
+    cat.wait_for_stderr("waiting");
+    app.count("--until now").succeeds();
+    cat.wait_for_stdout("hello\t1\nhello\t2\n");
+}
+
+#[test]
 fn the_sample_comes_out_as_from_kafka_streams() {
     let lines = |name| {
         let text = std::fs::read_to_string(project_path(&format!("tests/samples/word-count/{name}.jsonl"))).unwrap();
@@ -118,7 +128,7 @@ fn it_counts_over_tls_with_a_login() {
 fn top_is_the_same_from_the_changelog_and_from_a_cassette() {
     let app = App::new(kafka(), 2, 1);
     app.write(&["tape deck tape", "Reel tape deck"]);
-    app.action("top").fails(1, &["no counts", "ktape count"]);
+    app.action("top").fails(1, &["no counts", "run the word count"]);
     app.count("--until now").succeeds();
     let top = json!([{"word": "tape", "count": 3}, {"word": "deck", "count": 2}]);
     let expected = json!({"top": top, "words": 6, "vocabulary": 3});
