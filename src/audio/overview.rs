@@ -3,14 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::TryFutureExt;
+use futures::future::try_join_all;
+
 use super::stream::{FORMAT_HEADER, SoundHeaders};
 use super::{Format, StreamId};
 use crate::batch::{Chunk, Record};
-use crate::cassette::{Cassette, PartitionReader, RecordedPartition};
+use crate::cassette::{Cassette, RecordedPartition};
+use crate::pipeline::{Job, Source};
 use crate::{At, Result};
 
-/// A longer track is sampled: one block for each column of the waveform.
-const WHOLE_TRACK_BYTES: u64 = 16 << 20;
+/// A longer partition is sampled: a few records for each column of the waveform.
+const WHOLE_PARTITION_BYTES: u64 = 16 << 20;
+const SAMPLE_RECORDS: i64 = 8;
 const MAX_STREAMS: usize = 10;
 
 /// One stream of a cassette, in one format.
@@ -28,31 +33,34 @@ pub struct Overview {
     pub waveform: Vec<f64>,
 }
 
-/// The first few streams, with waveforms of up to `columns`. A track that does not start with sound is not read.
+/// The first few streams, with waveforms of up to `columns`. A partition that does not start with sound is not read.
 pub async fn overviews(cassette: &Cassette, columns: usize) -> Result<Vec<Overview>> {
     let mut all = Vec::new();
-    let has_sound = |track: &&Arc<RecordedPartition>| track.header_names.iter().any(|name| name == FORMAT_HEADER);
-    for track in cassette.partitions().filter(has_sound).take(MAX_STREAMS) {
-        all.extend(of_track(track, columns).await?);
+    let has_sound =
+        |partition: &&Arc<RecordedPartition>| partition.header_names.iter().any(|name| name == FORMAT_HEADER);
+    for partition in cassette.partitions().filter(has_sound).take(MAX_STREAMS) {
+        all.extend(of_partition(partition, columns).await?);
     }
     all.truncate(MAX_STREAMS);
     Ok(all)
 }
 
-async fn of_track(track: &Arc<RecordedPartition>, columns: usize) -> Result<Vec<Overview>> {
-    let (stats, mut reader) = (track.stats(), PartitionReader::new(Arc::clone(track)));
-    let sampled = stats.bytes > WHOLE_TRACK_BYTES;
-    let stride = if sampled { (track.offsets.end - track.offsets.start) / columns.max(1) as i64 } else { 0 };
-    let (mut found, mut read_records, mut offset) = (Vec::new(), 0, track.offsets.start);
-    while let Some((_, read)) = reader.advance(0).await? {
-        let chunk = read.await?;
-        note(&chunk, &mut found).at(&chunk.partition)?;
+async fn of_partition(partition: &Arc<RecordedPartition>, columns: usize) -> Result<Vec<Overview>> {
+    let (stats, offsets) = (partition.stats(), partition.offsets.clone());
+    let (sampled, mut parts) = (stats.bytes > WHOLE_PARTITION_BYTES, vec![Arc::clone(partition)]);
+    if sampled {
+        let stride = ((offsets.end - offsets.start) / columns.max(1) as i64).max(1);
+        let part = |start| partition.narrowed(start..start + stride.min(SAMPLE_RECORDS)).map_ok(Arc::new);
+        parts = try_join_all(offsets.step_by(stride as usize).map(part)).await?;
+    }
+    let (mut source, mut found, mut read_records) =
+        (Source::of_partitions(parts, 1, None, &Job::default()), Vec::new(), 0);
+    while let Some(chunk) = source.next().await? {
+        add_records(&chunk, &mut found).at(&chunk.partition)?;
         if found.is_empty() {
             break;
         }
         read_records += chunk.record_count();
-        offset = chunk.next_offset.max(offset.saturating_add(stride));
-        reader.seek(offset);
     }
     for overview in &mut found {
         if sampled {
@@ -64,7 +72,7 @@ async fn of_track(track: &Arc<RecordedPartition>, columns: usize) -> Result<Vec<
 }
 
 /// Adds each record of sound to its stream, with its peak at the end of the waveform.
-fn note(chunk: &Chunk, found: &mut Vec<Overview>) -> Result<()> {
+fn add_records(chunk: &Chunk, found: &mut Vec<Overview>) -> Result<()> {
     for batch in &chunk.batches {
         for record in batch.unpack()?.records() {
             let record = record?;

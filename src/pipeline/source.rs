@@ -95,6 +95,16 @@ impl Source {
     fn of_cassette(cassette: &Cassette, at_once: usize, max_records: Option<u64>, job: &Job) -> Self {
         report_recorded_losses(cassette, job);
         let partitions: Vec<_> = cassette.partitions().filter(|own| own.stats().records > 0).cloned().collect();
+        Self::of_partitions(partitions, at_once, max_records, job)
+    }
+
+    /// Takes `at_once` of these partitions of a cassette, or parts of them, in turns.
+    pub(crate) fn of_partitions(
+        partitions: Vec<Arc<RecordedPartition>>,
+        at_once: usize,
+        max_records: Option<u64>,
+        job: &Job,
+    ) -> Self {
         let reads_at_once = at_once.min(partitions.len()).max(READS_AT_ONCE);
         let reads = stream::iter(partitions).flat_map_unordered(at_once, |partition| reads_of(partition).boxed());
         let chunks = in_parallel(reads, reads_at_once, READING_BYTES);

@@ -73,6 +73,16 @@ fn several_keys_are_listed_and_one_can_be_chosen() {
 }
 
 #[test]
+fn a_limit_on_records_counts_only_those_of_the_chosen_stream() {
+    let record = |key: &str, sample: u8| Record::new([sample, 0]).keyed(key);
+    let cassette =
+        kafka().cassette_of(1, &[record("a", 1), record("b", 2), record("a", 3), record("b", 4), record("b", 5)]);
+    let folder = Folder::new();
+    ktape(format!("audio export {} --cassette {cassette} --key b --max-records 2", folder.path("out.raw"))).succeeds();
+    assert_eq!(std::fs::read(folder.path("out.raw")).unwrap(), [2, 0, 4, 0]);
+}
+
+#[test]
 fn partitions_are_not_shuffled_together() {
     let topic = kafka().topic_with("two", 2, &[Record::new([1, 1]), Record::new([2, 2]).in_partition(1)]);
     export(&topic, "").0.exited(2).said(&[&format!("{topic}/0"), &format!("{topic}/1"), "--partition"]);

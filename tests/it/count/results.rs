@@ -131,7 +131,7 @@ fn top_is_the_same_from_the_changelog_and_from_a_cassette() {
     app.action("top").fails(1, &["no counts", "run the word count"]);
     app.count("--until now").succeeds();
     let top = json!([{"word": "tape", "count": 3}, {"word": "deck", "count": 2}]);
-    let expected = json!({"top": top, "words": 6, "vocabulary": 3});
+    let expected = json!({"top": top, "words": 6, "vocabulary": 3, "notes": []});
     assert_eq!(app.action("top -n 2 --json").succeeds().json(), expected);
     let cassette = kafka().record(&app.input);
     assert_eq!(ktape(format!("count top --cassette {cassette} -n 2 --json")).succeeds().json(), expected);
