@@ -155,13 +155,14 @@ mod tests {
         }
 
         #[test]
-        fn room_is_never_overstated(records in any_records(), limit in 0..400_usize) {
+        fn room_is_never_overstated(records in any_records()) {
             let (mut builder, mut buffer) = (BatchBuilder::default(), Vec::new());
             for record in &records {
                 let record = record.as_record(&mut buffer);
-                let promised = builder.has_room(&record, limit);
+                let before = builder.clone();
                 builder.push(&record);
-                prop_assert!(!promised || builder.size() <= limit);
+                prop_assert!(!before.has_room(&record, builder.size() - 1));
+                prop_assert!(before.has_room(&record, builder.size() + RECORD_OVERHEAD_BYTES));
             }
         }
     }

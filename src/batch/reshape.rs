@@ -43,7 +43,7 @@ impl Requirements {
         }
         let limit = self.max_batch_bytes;
         Err(Error::failed(format_args!("the record is too large: it needs {size} bytes, and the target takes {limit}"))
-            .hint("raise the topic's max.message.bytes (with --topic-config, for a new topic)"))
+            .hint(format_args!("raise the topic's max.message.bytes to at least {size}")))
     }
 }
 
@@ -166,6 +166,8 @@ mod tests {
     use crate::batch::OwnedRecord;
     use crate::batch::testing::{any_codec, any_records, batch_of, numbered, numbered_batch, records_of, seeded};
 
+    /// A batch of this size holds any one of `any_records`.
+    const LARGEST_RECORD_BYTES: usize = 700;
     const EASY: Requirements =
         Requirements { max_batch_bytes: 1 << 20, keys: false, one_timestamp: false, codec: None };
 
@@ -211,32 +213,42 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn fitting_closes_gaps_and_keeps_to_the_limit(records in any_records(), codec in any_codec(), limit in 700..3000_usize) {
-            let (out, outcome) = fitted(batch_of(&records, codec), Requirements { max_batch_bytes: limit, ..EASY });
-            outcome.unwrap();
-            for batch in &out {
-                prop_assert!(batch.size() <= limit);
-                prop_assert_eq!(batch.offsets().count(), batch.record_count() as usize);
+        fn fitting_closes_gaps_and_keeps_to_the_limit(records in any_records(), codec in any_codec()) {
+            let batch = batch_of(&records, codec);
+            // It just passes; it is a byte too large; it must be cut into many.
+            for limit in [batch.size(), batch.size() - 1, 0].map(|limit| limit.max(LARGEST_RECORD_BYTES)) {
+                let (out, outcome) = fitted(batch.clone(), Requirements { max_batch_bytes: limit, ..EASY });
+                outcome.unwrap();
+                for batch in &out {
+                    prop_assert!(batch.size() <= limit);
+                    prop_assert_eq!(batch.offsets().count(), batch.record_count() as usize);
+                }
+                prop_assert_eq!(without_offsets(records_of(&out)), without_offsets(records.clone()));
             }
-            prop_assert_eq!(without_offsets(records_of(&out)), without_offsets(records));
         }
 
         #[test]
-        fn trimming_keeps_exactly_the_window(mut records in any_records(), codec in any_codec(), from in 0..40_i64, length in 0..40_i64) {
-            let window = from..from + length;
-            let trimmed = trim(batch_of(&records, codec), &window).unwrap();
-            records.retain(|record| window.contains(&record.offset));
-            prop_assert_eq!(records_of(&trimmed), records);
+        fn trimming_keeps_exactly_the_window(records in any_records(), codec in any_codec(), cut: prop::sample::Index) {
+            let batch = batch_of(&records, codec);
+            let (Range { start, end }, inside) = (batch.offsets(), cut.get(&records).offset);
+            let edges = [start - 1, start, start + 1, inside, inside + 1, end - 1, end];
+            for window in edges.into_iter().flat_map(|from| edges.map(|until| from..until)) {
+                let expected: Vec<_> = records.iter().filter(|record| window.contains(&record.offset)).cloned().collect();
+                prop_assert_eq!(records_of(&trim(batch.clone(), &window).unwrap()), expected);
+            }
         }
 
         #[test]
-        fn merging_keeps_order_and_the_limit(records in any_records(), codec in any_codec(), limit in 1500..4000_usize) {
+        fn merging_keeps_order_and_the_limit(records in any_records(), codec in any_codec()) {
             let singles: Vec<_> = records.chunks(1).map(|single| batch_of(single, codec)).collect();
-            let merged = merge_front(singles.iter(), limit).unwrap();
-            prop_assert_eq!(merged.is_some(), singles.len() > 1);
-            if let Some((batch, count)) = merged {
-                prop_assert!(batch.size() <= limit);
-                prop_assert_eq!(without_offsets(records_of([&batch])), without_offsets(records[..count].to_vec()));
+            let whole_bytes = batch_of(&records, Codec::None).size();
+            for limit in [whole_bytes / 2, whole_bytes - 1, usize::MAX] {
+                let merged = merge_front(singles.iter(), limit).unwrap();
+                let count = merged.as_ref().map_or(0, |(_, count)| *count);
+                prop_assert_eq!(count == records.len(), limit == usize::MAX);
+                let merged = merged.map(|(batch, _)| batch);
+                prop_assert!(merged.iter().all(|batch| batch.size() <= limit));
+                prop_assert_eq!(without_offsets(records_of(&merged)), without_offsets(records[..count].to_vec()));
             }
         }
     }

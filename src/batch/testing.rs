@@ -16,15 +16,16 @@ pub fn any_codec() -> impl Strategy<Value = Codec> {
     prop::sample::select(&Codec::ALL[..])
 }
 
-/// At least one record, with rising offsets that leave gaps.
+/// Several records with rising offsets. Half of the lists have gaps.
 pub fn any_records() -> impl Strategy<Value = Vec<OwnedRecord>> {
     let bytes = || vec(any::<u8>(), 0..80);
     let timestamp = prop_oneof![Just(-1_i64), Just(0_i64), 1_700_000_000_000..1_700_000_009_000_i64, any::<i64>()];
     let headers = vec((bytes(), option::of(bytes())), 0..3);
-    vec((1..4_i64, timestamp, option::of(bytes()), option::of(bytes()), headers), 1..30).prop_map(|parts| {
+    let parts = vec((1..4_i64, timestamp, option::of(bytes()), option::of(bytes()), headers), 2..30);
+    (parts, any::<bool>()).prop_map(|(parts, has_gaps)| {
         let mut offset = 0_i64;
         let records = parts.into_iter().map(|(step, timestamp_ms, key, value, headers)| {
-            offset += step;
+            offset += if has_gaps { step } else { 1 };
             OwnedRecord { offset, timestamp_ms, key, value, headers }
         });
         records.collect()
