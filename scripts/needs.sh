@@ -42,6 +42,15 @@ need_sound() {
     '/usr/lib*/*/alsa-lib/libasound_module_pcm_pulse.so=libasound2-plugins'
 }
 
+# Puts cargo-deny on the PATH. conda-forge's build saves several minutes of compiling.
+need_cargo_deny() {
+  local prefix=$cache/cargo-deny
+  PATH=$PATH:$prefix/bin
+  command -v cargo-deny >/dev/null && return
+  command -v micromamba >/dev/null || die "run 'cargo install --locked cargo-deny', or install micromamba to fetch it"
+  micromamba create -q -y -p "$prefix" -c conda-forge cargo-deny >&2
+}
+
 # Puts a Python with scripts/requirements.txt first on the PATH.
 need_python() {
   local venv=$cache/venv wanted=${BASH_SOURCE[0]%/*}/requirements.txt
