@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::{Error, Parameter, Result};
 
 /// The most partitions that one job handles.
 pub const MAX_PARTITIONS: usize = 10_000;
@@ -23,7 +23,8 @@ pub fn check_topic_name(name: &str) -> Result<()> {
 pub(crate) fn check_partition_count(count: usize) -> Result<()> {
     if count > MAX_PARTITIONS {
         return Err(Error::failed(format_args!("{count} partitions are past the limit of {MAX_PARTITIONS}"))
-            .hint("divide the work with --include or --partition"));
+            .hint_with("choose fewer topics", Parameter::Include)
+            .hint_with("or fewer partitions", Parameter::Partition));
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What sources yield: a run of one partition's batches, and word of what is missing.
+//! What sources yield: a run of one partition's batches, and a report of what is missing.
 
 use std::fmt;
 use std::ops::Range;

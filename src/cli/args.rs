@@ -49,7 +49,7 @@ pub struct WindowArgs {
     /// Only this partition; may be repeated
     #[arg(short, long, value_name = "N", value_delimiter = ',', value_parser = clap::value_parser!(i32).range(0..))]
     partition: Vec<i32>,
-    /// Stop after this many records
+    /// Stop after this many records in total
     #[arg(long, value_name = "N")]
     max_records: Option<u64>,
 }
@@ -73,13 +73,13 @@ pub struct CreateArgs {
     /// The new topic's replication factor
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
     replication_factor: Option<i16>,
-    /// A setting of the new topic; may be repeated
-    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    /// A setting of each new topic, or of the one that is named; may be repeated
+    #[arg(long, value_name = "[TOPIC:]KEY=VALUE", value_parser = pair)]
     topic_config: Vec<(String, String)>,
 }
 
 impl CreateArgs {
-    /// The shape that the flags give, as for a topic in a cassette, which needs no leave to be made.
+    /// The shape that the flags give, as for a topic in a cassette, which is always created.
     pub fn shape(&self) -> Creation {
         let config = self.topic_config.iter().cloned().collect();
         Creation { partitions: self.partitions, replication_factor: self.replication_factor, config }

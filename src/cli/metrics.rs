@@ -1,35 +1,39 @@
 //! Serves a job's counters to Prometheus.
 
 use std::fmt;
+use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::{StreamExt, stream};
+use hyper::Response;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
 use ktape::pipeline::Counters;
 use ktape::{At, Error, Result};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType::{Counter, Gauge, Histogram};
 use prometheus_client::registry::{Registry, Unit};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::net::TcpListener;
 
 use super::report;
 
 const SCRAPES_AT_ONCE: usize = 16;
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_REQUEST_BYTES: u64 = 16 << 10;
+const RETRY_ACCEPT_AFTER: Duration = Duration::from_millis(100);
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const LATENESS_BOUNDS_SECONDS: [f64; 14] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, f64::INFINITY];
 
 /// Reads the counters at each scrape, so that the job does no work for metrics.
 #[derive(Debug)]
-struct Figures(Arc<Counters>);
+struct CounterCollector(Arc<Counters>);
 
 pub fn address(text: &str) -> Result<String> {
-    let sound = text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
-    sound.then(|| text.to_owned()).ok_or_else(|| Error::usage("expected HOST:PORT, such as 127.0.0.1:9464"))
+    let is_valid = text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+    is_valid.then(|| text.to_owned()).ok_or_else(|| Error::usage("expected HOST:PORT, such as 127.0.0.1:9464"))
 }
 
 /// Answers scrapes from now until the program ends.
@@ -37,42 +41,31 @@ pub async fn serve(address: &str, counters: Arc<Counters>) -> Result<()> {
     let listener = TcpListener::bind(address).await.at(format_args!("--metrics-address {address}"))?;
     report::say(format_args!("metrics at http://{}/metrics", listener.local_addr()?));
     let mut registry = Registry::with_prefix("ktape");
-    registry.register_collector(Box::new(Figures(counters)));
-    let (registry, turns) = (Arc::new(registry), Arc::new(Semaphore::new(SCRAPES_AT_ONCE)));
+    registry.register_collector(Box::new(CounterCollector(counters)));
     tokio::spawn(async move {
-        while let Ok(turn) = Arc::clone(&turns).acquire_owned().await {
-            let Ok((client, _)) = listener.accept().await else {
-                // Most likely we are out of descriptors, which trying at once would not mend.
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            let registry = Arc::clone(&registry);
-            tokio::spawn(async move {
-                // A scraper's trouble is not the job's.
-                let _ = tokio::time::timeout(SCRAPE_TIMEOUT, answer(client, &registry)).await;
-                drop(turn);
-            });
-        }
+        stream::repeat(()).for_each_concurrent(SCRAPES_AT_ONCE, |()| serve_one(&listener, &registry)).await;
     });
     Ok(())
 }
 
-async fn answer(mut client: TcpStream, registry: &Registry) -> Result<()> {
-    let mut lines = BufReader::new((&mut client).take(MAX_REQUEST_BYTES)).lines();
-    let request = lines.next_line().await?.unwrap_or_default();
-    while lines.next_line().await?.is_some_and(|header| !header.is_empty()) {}
-
-    let mut body = String::new();
-    let status = match request.split([' ', '?']).take(2).collect::<Vec<_>>()[..] {
-        ["GET", "/metrics" | "/"] => text::encode(&mut body, registry).map(|()| "200 OK").map_err(Error::failed)?,
-        ["GET", _] => "404 Not Found",
-        _ => "501 Not Implemented",
-    };
-    let head = format!("Content-Type: {CONTENT_TYPE}\r\nContent-Length: {}\r\nConnection: close", body.len());
-    Ok(client.write_all(format!("HTTP/1.1 {status}\r\n{head}\r\n\r\n{body}").as_bytes()).await?)
+/// A scraper's trouble is not the job's, so nothing here is reported.
+async fn serve_one(listener: &TcpListener, registry: &Registry) {
+    let Ok((client, _)) = listener.accept().await else { return tokio::time::sleep(RETRY_ACCEPT_AFTER).await };
+    let service = service_fn(|request| ready(page(request.uri().path(), registry)));
+    let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(client), service);
+    let _ = tokio::time::timeout(SCRAPE_TIMEOUT, connection).await;
 }
 
-impl Collector for Figures {
+fn page(path: &str, registry: &Registry) -> Result<Response<String>> {
+    let (mut body, is_known) = (String::new(), matches!(path, "/metrics" | "/"));
+    if is_known {
+        text::encode(&mut body, registry).map_err(Error::failed)?;
+    }
+    let response = Response::builder().status(if is_known { 200 } else { 404 }).header("Content-Type", CONTENT_TYPE);
+    response.body(body).map_err(Error::failed)
+}
+
+impl Collector for CounterCollector {
     fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
         self.totals(&mut out)?;
         self.partitions(&mut out)?;
@@ -84,7 +77,7 @@ impl Collector for Figures {
     }
 }
 
-impl Figures {
+impl CounterCollector {
     fn totals(&self, out: &mut DescriptorEncoder<'_>) -> fmt::Result {
         let counters = &self.0;
         for (name, help, count) in [

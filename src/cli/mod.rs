@@ -14,6 +14,7 @@ mod info;
 mod metrics;
 mod notes;
 mod play;
+mod process;
 mod progress;
 mod prune;
 mod record;
@@ -25,10 +26,11 @@ mod show;
 mod verify;
 
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use ktape::Result;
 use ktape::pipeline::Job;
-use ktape::{Error, Result};
 use tokio::runtime::Builder;
 
 use self::context::Context;
@@ -49,9 +51,19 @@ struct Cli {
     #[command(subcommand)]
     verb: Verb,
     #[command(flatten, next_help_heading = "Output")]
-    output: context::OutputArgs,
+    output: OutputArgs,
     #[command(flatten, next_help_heading = "Connecting")]
     connection: connection::ConnectionArgs,
+}
+
+#[derive(clap::Args)]
+struct OutputArgs {
+    /// Print the result, or the failure, as one JSON object
+    #[arg(long, global = true)]
+    json: bool,
+    /// Serve Prometheus metrics at this address
+    #[arg(long, global = true, value_name = "HOST:PORT", value_parser = metrics::address)]
+    metrics_address: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -84,10 +96,17 @@ pub fn main() -> ExitCode {
         Err(error) => return ExitCode::from(report::usage(&error) as u8),
     };
     let json = output.json;
-    exit_on_panic(job.clone(), json);
-    keep_freed_buffers();
+    process::exit_on_panic(job.clone(), json);
     let status = runtime_for(&verb).enable_all().build().map_err(Into::into).and_then(|runtime| {
-        let status = runtime.block_on(async { run(verb, &Context::start(connection, output, &job).await?).await });
+        let status = runtime.block_on(async {
+            notes::start();
+            report::watch(job.clone());
+            process::stop_on_signals(&job)?;
+            if let Some(address) = &output.metrics_address {
+                metrics::serve(address, Arc::clone(&job.counters)).await?;
+            }
+            run(verb, &Context { connection, json, job: job.clone() }).await
+        });
         // All that matters has been waited for; a name lookup that hangs should not hold up the exit.
         runtime.shutdown_background();
         status
@@ -95,22 +114,7 @@ pub fn main() -> ExitCode {
     ExitCode::from(status.unwrap_or_else(|error| report::failure(&job, json, &error)) as u8)
 }
 
-/// A task that panics could otherwise pass for one that has finished. Every verb is safe to kill at any moment.
-fn exit_on_panic(job: Job, json: bool) {
-    std::panic::set_hook(Box::new(move |panic| {
-        play::terminal::release();
-        let error = Error::failed(panic).at("internal error").hint("please report this bug");
-        std::process::exit(report::failure(&job, json, &error) as i32);
-    }));
-}
-
-/// glibc gives the system back all free memory beyond twice the largest block that it has seen freed. Without this
-/// one, every buffer's pages would be faulted in afresh, which is a third of the work of reading a cassette.
-fn keep_freed_buffers() {
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(4 << 20)));
-}
-
-/// Live sound is a trickle of tiny steps, and waking another thread for each would cost more than the step does.
+/// Live sound is many tiny steps, and waking another thread for each would cost more than the step does.
 fn runtime_for(verb: &Verb) -> Builder {
     match verb {
         Verb::Audio(args) if args.uses_a_device() => Builder::new_current_thread(),

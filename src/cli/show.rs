@@ -43,7 +43,7 @@ pub fn sparkline(values: &[f64]) -> String {
     values.iter().map(|value| BARS[((value / highest * 8.0).ceil() as usize).min(8)]).collect()
 }
 
-/// The traffic between the stats's first and last times.
+/// The traffic between the first and last times.
 pub fn rhythm(traffic: &Traffic, stats: &Stats, columns: usize) -> Option<String> {
     Some(sparkline(&traffic.columns(stats.earliest_ms?, stats.latest_ms?, columns)))
 }

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use hdrhistogram::Histogram;
 use tokio::time::Instant;
 
 use crate::batch::TopicPartition;
 
-/// Lateness is kept to this many significant bits, which is within 2%.
-const LATENESS_BITS: u32 = 7;
+/// Lateness is kept to this many significant digits.
+const LATENESS_DIGITS: u8 = 2;
 
 /// Counts what has safely arrived.
 #[derive(Debug)]
@@ -27,7 +28,7 @@ struct Figures {
     /// Records, and the time from the start to the latest of them.
     by_partition: BTreeMap<TopicPartition, (u64, Duration)>,
     /// Records, by how many microseconds late they were.
-    lateness: BTreeMap<u64, u64>,
+    lateness: Option<Histogram<u64>>,
 }
 
 /// How long after they were due records were acknowledged.
@@ -85,25 +86,19 @@ impl Counters {
 
     /// Nothing until a paced record has arrived.
     pub fn lateness(&self) -> Option<Lateness> {
-        let lateness = &self.figures().lateness;
-        let total: u64 = lateness.values().sum();
-        let percentile = |percent: u64| {
-            let mut seen = 0;
-            let (micros, _) = lateness.iter().find(|(_, records)| {
-                seen += **records;
-                seen * 100 >= total * percent
-            })?;
-            Some(Duration::from_micros(*micros))
-        };
-        Some(Lateness { median: percentile(50)?, p99: percentile(99)?, worst: percentile(100)? })
+        let figures = self.figures();
+        let histogram = figures.lateness.as_ref()?;
+        let [median, p99, worst] =
+            [0.5, 0.99, 1.0].map(|share| Duration::from_micros(histogram.value_at_quantile(share)));
+        Some(Lateness { median, p99, worst })
     }
 
     /// For each rising bound, the records whose lateness lies between it and the one before; and the sum of them all.
     pub fn lateness_histogram(&self, bounds_seconds: &[f64]) -> (Vec<(f64, u64)>, f64) {
         let (mut buckets, mut sum_seconds) = (Vec::from_iter(bounds_seconds.iter().map(|bound| (*bound, 0))), 0.0);
-        for (micros, records) in &self.figures().lateness {
-            let seconds = Duration::from_micros(*micros).as_secs_f64();
-            sum_seconds += seconds * *records as f64;
+        for step in self.figures().lateness.iter().flat_map(Histogram::iter_recorded) {
+            let (seconds, records) = (step.value_iterated_to() as f64 / 1e6, step.count_at_value());
+            sum_seconds += seconds * records as f64;
             if let Some((_, count)) = buckets.iter_mut().find(|(bound, _)| seconds <= *bound) {
                 *count += records;
             }
@@ -122,9 +117,10 @@ impl Counters {
     }
 
     pub(crate) fn add_lateness(&self, late: Duration, records: u64) {
-        let micros = u64::try_from(late.as_micros()).unwrap_or(u64::MAX);
-        let dropped_bits = (u64::BITS - micros.leading_zeros()).saturating_sub(LATENESS_BITS);
-        *self.figures().lateness.entry(micros >> dropped_bits << dropped_bits).or_default() += records;
+        let lateness = &mut self.figures().lateness;
+        *lateness = lateness.take().or_else(|| Histogram::new(LATENESS_DIGITS).ok());
+        // It grows to hold any value that a clock can give.
+        let _ = lateness.as_mut().map(|histogram| histogram.record_n(late.as_micros() as u64, records));
     }
 
     pub(crate) fn expect_records(&self, records: Option<u64>) {
@@ -148,13 +144,13 @@ mod tests {
     fn lateness_is_by_records_and_not_by_batches() {
         let counters = Counters::default();
         assert_eq!(counters.lateness(), None);
-        for (micros, records) in [(100, 900), (4096, 95), (65_537, 5)] {
+        for (micros, records) in [(100, 900), (4095, 95), (65_500, 5)] {
             counters.add_lateness(Duration::from_micros(micros), records);
         }
-        let [median, p99, worst] = [100, 4096, 65_536].map(Duration::from_micros);
+        let [median, p99, worst] = [100, 4095, 65_535].map(Duration::from_micros);
         assert_eq!(counters.lateness(), Some(Lateness { median, p99, worst }));
         let (buckets, sum_seconds) = counters.lateness_histogram(&[0.0001, 0.001, 1.0]);
         assert_eq!(buckets, [(0.0001, 900), (0.001, 0), (1.0, 100)]);
-        assert!((sum_seconds - 0.8068).abs() < 1e-9);
+        assert!((sum_seconds - 0.8067).abs() < 1e-9);
     }
 }

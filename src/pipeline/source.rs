@@ -15,11 +15,11 @@ use crate::{At, Error, Result};
 
 /// What one read of a cassette asks for, and what all that are under way or waiting may hold.
 const READ_BYTES: usize = 512 << 10;
-const READING_BYTES: u32 = 28 << 20;
+const READING_BYTES: u32 = 24 << 20;
 const READS_AT_ONCE: usize = 16;
 const INTERLEAVED_PARTITIONS: usize = 48;
 /// The chunks that are in a stage, or have left it and are waiting.
-const STAGE_BYTES: u32 = 20 << 20;
+const STAGE_BYTES: u32 = 16 << 20;
 const STAGE_CHUNKS: usize = 8;
 
 /// Where records are to be read.

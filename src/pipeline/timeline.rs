@@ -16,8 +16,8 @@ use crate::cassette::{Cassette, PartitionReader};
 use crate::{At, Error, Result};
 
 /// The unpacked records of all partitions. Each has an equal share, and what a read gives beyond it is read again.
-const HELD_BYTES: usize = 96 << 20;
-const READING_BYTES: u32 = 20 << 20;
+const HELD_BYTES: usize = 88 << 20;
+const READING_BYTES: u32 = 16 << 20;
 const LARGEST_READ_BYTES: usize = 1 << 20;
 const LOADS_AT_ONCE: usize = 16;
 

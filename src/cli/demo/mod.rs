@@ -1,6 +1,5 @@
 //! `ktape demo`: the real verbs' library calls, against an embedded cluster.
 
-mod count;
 mod traffic;
 
 use std::collections::BTreeMap;
@@ -8,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use ktape::batch::{OwnedRecord, Record, TopicPartition};
 use ktape::cassette::{Cassette, Store};
+use ktape::count::{Ranking, Split};
 use ktape::jobs::cat::{CatOptions, cat};
 use ktape::jobs::play::{PlayOptions, PlayTarget, Playback};
 use ktape::jobs::record::{RecordOptions, Recording};
@@ -17,17 +17,19 @@ use ktape::pipeline::{Destination, Job, Location, Pace, Position, Selection, Tim
 use ktape::{Error, Result};
 use serde_json::{Value, json};
 
+use super::count::top;
 use super::{Context, Status, audio, report, show};
 
 const SOURCE: &str = "orders";
 const COPY: &str = "orders-copy";
 const PARTITIONS: i32 = 3;
+const WORDS_SHOWN: usize = 5;
 const RATE: f64 = 2.0;
 const ON_A_REAL_CLUSTER: &str = "
 On a real cluster (add -b HOST:PORT if it is not on localhost:9092):
-   ktape record --topic orders --until now --cassette my-tape
-   ktape info my-tape
-   ktape play my-tape --topic orders-copy --create-topic --playback-rate 2";
+   ktape record --topic orders --until now --cassette my-cassette
+   ktape info my-cassette
+   ktape play my-cassette --topic orders-copy --create-topic --playback-rate 2";
 
 /// See ktape at work, with no broker
 #[derive(clap::Args)]
@@ -37,8 +39,8 @@ pub struct Args {
     file: Option<PathBuf>,
 }
 
-/// What the acts share.
-struct Stage<'a> {
+/// What the steps share.
+struct Demo<'a> {
     context: &'a Context,
     cluster: Cluster,
     folder: &'a Path,
@@ -50,18 +52,18 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let lines = traffic::lines(args.file.as_deref())?;
     let embedded = EmbeddedCluster::start(&[(SOURCE, PARTITIONS), (COPY, PARTITIONS), (audio::demo::TOPIC, 1)])?;
     let folder = tempfile::tempdir()?;
-    let mut stage = Stage { context, cluster: embedded.connect().await?, folder: folder.path(), facts: json!({}) };
-    context.job.unless_stopped(stage.replay(lines)).await?;
-    context.job.unless_stopped(stage.count()).await?;
-    context.job.unless_stopped(stage.sound()).await?;
-    stage.tell(ON_A_REAL_CLUSTER)?;
+    let mut demo = Demo { context, cluster: embedded.connect().await?, folder: folder.path(), facts: json!({}) };
+    context.job.unless_stopped(demo.replay(lines)).await?;
+    context.job.unless_stopped(demo.count()).await?;
+    context.job.unless_stopped(demo.sound()).await?;
+    demo.tell(ON_A_REAL_CLUSTER)?;
     if context.json {
-        report::json(stage.facts)?;
+        report::json(demo.facts)?;
     }
     Ok(Status::Done)
 }
 
-impl Stage<'_> {
+impl Demo<'_> {
     async fn replay(&mut self, lines: Vec<Vec<u8>>) -> Result<()> {
         let options = SendOptions {
             key: None,
@@ -74,7 +76,7 @@ impl Stage<'_> {
         let sent = send(traffic::shaped(lines), &destination, &options, &Job::default()).await?;
         let records = show::counted(sent.records, "record");
         self.tell(format_args!(
-            "1. Sent {records} to `{SOURCE}` on an embedded cluster: a trickle, a burst and a lull."
+            "1. Sent {records} to `{SOURCE}` on an embedded cluster: a steady flow, a burst and a pause."
         ))?;
 
         let original = self.record(SOURCE).await?;
@@ -101,6 +103,15 @@ impl Stage<'_> {
         self.facts["records"] = sent.records.into();
         self.facts["identical"] = true.into();
         self.tell(format_args!("4. Compared them: all {records} are identical, in the same partitions and order."))
+    }
+
+    /// The embedded cluster has no real transactions, so this counts the cassette.
+    async fn count(&mut self) -> Result<()> {
+        let selection = Selection::whole(Store::at(self.folder.join(SOURCE))?);
+        let (ranking, _) = Ranking::of_cassette(selection, Split::Words, WORDS_SHOWN, &Job::default()).await?;
+        self.facts["top_words"] = top::as_json(&ranking);
+        self.tell(format_args!("5. Counted what is on the cassette: {}.", top::totals(&ranking)))?;
+        top::chart(&ranking).iter().try_for_each(|line| self.tell(format_args!("   {line}")))
     }
 
     async fn sound(&mut self) -> Result<()> {

@@ -26,7 +26,7 @@ pub fn lines(file: Option<&Path>) -> Result<Vec<Vec<u8>>> {
 
 fn made_up() -> Vec<Vec<u8>> {
     const COLOURS: [&str; 4] = ["blue", "red", "green", "amber"];
-    const GOODS: [&str; 5] = ["tape", "deck", "reel", "cable", "speaker"];
+    const GOODS: [&str; 5] = ["shirt", "hat", "scarf", "coat", "umbrella"];
     let mut random = fastrand::Rng::with_seed(7);
     // The lesser of two draws favours the first words, as real orders do.
     let mut pick = |words: &[&'static str]| words[random.usize(..words.len()).min(random.usize(..words.len()))];

@@ -1,9 +1,10 @@
-//! The deck's buttons: keys in, [`Control`]s out.
+//! Playback from the keyboard: keys in, [`Control`]s out.
 
 use std::io;
 use std::time::Duration;
 
 use ktape::pipeline::{Control, Job, Pace};
+use terminput::{Event, KeyCode, KeyEvent, KeyModifiers};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::terminal::Terminal;
@@ -17,7 +18,7 @@ const MAX_DOUBLINGS: i32 = 10;
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Button {
+enum KeyCommand {
     Pause,
     Faster,
     Slower,
@@ -28,7 +29,7 @@ enum Button {
     Help,
 }
 
-struct Panel {
+struct Keyboard {
     terminal: Terminal,
     controls: UnboundedSender<Control>,
     job: Job,
@@ -39,56 +40,56 @@ struct Panel {
 
 /// Runs `play`, and passes it the keys that are pressed meanwhile, if standard input is a terminal.
 pub async fn with_keys<T>(pace: Pace, job: &Job, play: impl AsyncFnOnce(UnboundedReceiver<Control>) -> T) -> T {
-    let (controls, presses) = mpsc::unbounded_channel();
+    let (controls, received) = mpsc::unbounded_channel();
     let listening = async {
         if let Some(terminal) = Terminal::on_stdin() {
             // A terminal that has gone is no reason to stop playing.
-            let _ = Panel { terminal, controls, job: job.clone(), pace, doublings: 0, paused: false }.listen().await;
+            let _ = Keyboard { terminal, controls, job: job.clone(), pace, doublings: 0, paused: false }.listen().await;
         }
         std::future::pending().await
     };
     tokio::select! {
         biased;
         never = listening => never,
-        played = play(presses) => played,
+        played = play(received) => played,
     }
 }
 
-impl Panel {
+impl Keyboard {
     async fn listen(mut self) -> io::Result<()> {
         let mut is_introduced = false;
         loop {
             if let Some(typed) = self.terminal.typed()? {
                 if !std::mem::replace(&mut is_introduced, true) {
-                    self.press(Button::Help).await?;
+                    self.press(KeyCommand::Help).await?;
                 }
-                for button in buttons(&typed) {
-                    self.press(button).await?;
+                for command in commands(&typed) {
+                    self.press(command).await?;
                 }
             }
             tokio::time::sleep(LOOK_EVERY).await;
         }
     }
 
-    async fn press(&mut self, button: Button) -> io::Result<()> {
-        match button {
-            Button::Quit => self.job.stop.cancel(),
-            Button::Suspend => self.suspend().await?,
-            Button::Pause => {
+    async fn press(&mut self, command: KeyCommand) -> io::Result<()> {
+        match command {
+            KeyCommand::Quit => self.job.stop.cancel(),
+            KeyCommand::Suspend => self.suspend().await?,
+            KeyCommand::Pause => {
                 self.paused = !self.paused;
                 self.send(Control::TogglePause);
                 report::say(if self.paused { "paused" } else { "resumed" });
             }
             _ if self.pace == Pace::Unpaced => report::say(UNPACED_KEYS),
-            Button::Help => report::say(KEYS),
-            Button::Faster => self.double_speed(1),
-            Button::Slower => self.double_speed(-1),
-            Button::Step => {
+            KeyCommand::Help => report::say(KEYS),
+            KeyCommand::Faster => self.double_speed(1),
+            KeyCommand::Slower => self.double_speed(-1),
+            KeyCommand::Step => {
                 self.paused = true;
                 self.send(Control::Step);
                 report::say("stepped one record; paused");
             }
-            Button::Skip => {
+            KeyCommand::Skip => {
                 self.send(Control::Skip(SKIP));
                 report::say(format_args!("skipped {} s", SKIP.as_secs()));
             }
@@ -109,7 +110,7 @@ impl Panel {
         }
     }
 
-    /// The tape stands still meanwhile, or all that fell due would go out in one burst.
+    /// Playback is paused meanwhile, or all that fell due would go out in one burst.
     async fn suspend(&mut self) -> io::Result<()> {
         let toggle_unless_paused = || (!self.paused).then(|| self.send(Control::TogglePause));
         toggle_unless_paused();
@@ -126,34 +127,32 @@ impl Panel {
     }
 }
 
-fn buttons(mut typed: &[u8]) -> Vec<Button> {
-    let mut buttons = Vec::new();
-    while let Some(key) = typed.split_off_first() {
-        buttons.extend(match key.to_ascii_lowercase() {
-            b' ' | b'p' => Some(Button::Pause),
-            b'+' | b'=' => Some(Button::Faster),
-            b'-' => Some(Button::Slower),
-            b's' | b'.' => Some(Button::Step),
-            b'f' => Some(Button::Skip),
-            b'q' => Some(Button::Quit),
-            b'?' | b'h' => Some(Button::Help),
-            0x1a => Some(Button::Suspend),
-            0x1b => arrow(&mut typed),
-            _ => None,
-        });
+fn commands(typed: &[u8]) -> Vec<KeyCommand> {
+    let (mut commands, mut start) = (Vec::new(), 0);
+    for end in 1..=typed.len() {
+        match Event::parse_from(&typed[start..end]) {
+            // The key's sequence goes on.
+            Ok(None) => continue,
+            Ok(Some(Event::Key(key))) if key.code == KeyCode::Esc => continue,
+            Ok(Some(Event::Key(key))) => commands.extend(command(key)),
+            _ => {}
+        }
+        start = end;
     }
-    buttons
+    commands
 }
 
-/// Takes the rest of an escape sequence, so that no other special key is read as letters.
-fn arrow(typed: &mut &[u8]) -> Option<Button> {
-    let sequence = typed.strip_prefix(b"[").or(typed.strip_prefix(b"O"))?;
-    let end = sequence.iter().position(|byte| (b'@'..=b'~').contains(byte))?;
-    *typed = &sequence[end + 1..];
-    match sequence[end] {
-        b'A' => Some(Button::Faster),
-        b'B' => Some(Button::Slower),
-        b'C' => Some(Button::Skip),
+fn command(key: KeyEvent) -> Option<KeyCommand> {
+    use KeyCode::{Char, Down, Right, Up};
+    match key.code {
+        Char(letter) if key.modifiers.contains(KeyModifiers::CTRL) => (letter == 'z').then_some(KeyCommand::Suspend),
+        Char(' ' | 'p' | 'P') => Some(KeyCommand::Pause),
+        Char('+' | '=') | Up => Some(KeyCommand::Faster),
+        Char('-') | Down => Some(KeyCommand::Slower),
+        Char('s' | 'S' | '.') => Some(KeyCommand::Step),
+        Char('f' | 'F') | Right => Some(KeyCommand::Skip),
+        Char('q' | 'Q') => Some(KeyCommand::Quit),
+        Char('?' | 'h' | 'H') => Some(KeyCommand::Help),
         _ => None,
     }
 }
@@ -163,9 +162,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn arrows_are_buttons_and_other_special_keys_are_not() {
+    fn arrows_are_commands_and_other_special_keys_are_not() {
         let (end, f2) = ("\x1b[F", "\x1bOQ");
         let typed = format!("\x1b[A{end}\x1bOB{f2}\x1b[1;5Cx\x1bQ");
-        assert_eq!(buttons(typed.as_bytes()), [Button::Faster, Button::Slower, Button::Skip, Button::Quit]);
+        assert_eq!(
+            commands(typed.as_bytes()),
+            [KeyCommand::Faster, KeyCommand::Slower, KeyCommand::Skip, KeyCommand::Quit]
+        );
     }
 }

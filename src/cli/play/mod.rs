@@ -29,19 +29,29 @@ pub struct Args {
     #[command(flatten)]
     cassette: CassetteArgs,
     /// The topic to play into
-    #[arg(short, long, value_parser = topic_name, required_unless_present_any = ["topic_map", "info"])]
+    #[arg(help_heading = "Target", short, long, value_parser = topic_name, required_unless_present_any = ["topic_map", "info"])]
     topic: Option<String>,
     /// Where each of several topics goes; '*=staging.*' renames them all
-    #[arg(long, value_name = "OLD=NEW", conflicts_with = "topic")]
+    #[arg(help_heading = "Target", long, value_name = "OLD=NEW", conflicts_with = "topic")]
     topic_map: Vec<Renaming>,
+    /// Which time records are stamped with
+    #[arg(help_heading = "Target", long, value_enum, ignore_case = true, default_value = "now")]
+    timestamps: TimestampsArg,
+    /// Which partition records go to
+    #[arg(help_heading = "Target", long, value_enum, ignore_case = true, default_value = "same")]
+    partitioning: PartitioningArg,
+    /// Allow playing into the same topic that was recorded
+    #[arg(help_heading = "Target", long)]
+    allow_source: bool,
     /// 2 is twice as fast; 0 or less is no waiting
-    #[arg(long, value_name = "RATE", default_value = "1", allow_negative_numbers = true, value_parser = finite)]
+    #[arg(help_heading = "Pace", long, value_name = "RATE", default_value = "1", allow_negative_numbers = true, value_parser = finite)]
     playback_rate: f64,
     /// Send evenly at this rate, whatever the records' times
-    #[arg(long, value_name = "N", conflicts_with = "playback_rate", value_parser = positive)]
+    #[arg(help_heading = "Pace", long, value_name = "N", conflicts_with = "playback_rate", value_parser = positive)]
     records_per_second: Option<f64>,
     /// Play this many times; 0 loops until Ctrl-C
     #[arg(
+        help_heading = "Pace",
         long,
         visible_alias = "number-of-plays",
         value_name = "N",
@@ -50,26 +60,17 @@ pub struct Args {
     )]
     number_of_runs: i64,
     /// Loop for this much wall time, such as 90s or 1h30m
-    #[arg(long, conflicts_with = "number_of_runs", value_parser = parse_duration)]
+    #[arg(help_heading = "Pace", long, conflicts_with = "number_of_runs", value_parser = parse_duration)]
     duration: Option<Duration>,
     /// Shorten every longer silence to this
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    #[arg(help_heading = "Pace", long, value_name = "DURATION", value_parser = parse_duration)]
     max_gap: Option<Duration>,
     /// Give up, with exit status 4, once a record is later than this
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    #[arg(help_heading = "Pace", long, value_name = "DURATION", value_parser = parse_duration)]
     max_lag: Option<Duration>,
     /// Set the pace by the epoch milliseconds in this header
-    #[arg(long, value_name = "NAME")]
+    #[arg(help_heading = "Pace", long, value_name = "NAME")]
     header_timestamp: Option<String>,
-    /// Which time records are stamped with
-    #[arg(long, value_enum, ignore_case = true, default_value = "now")]
-    timestamps: TimestampsArg,
-    /// Which partition records go to
-    #[arg(long, value_enum, ignore_case = true, default_value = "same")]
-    partitioning: PartitioningArg,
-    /// Allow playing into the same topic that was recorded
-    #[arg(long)]
-    allow_source: bool,
     /// After playing, stay alive until Ctrl-C
     #[arg(long)]
     pause: bool,

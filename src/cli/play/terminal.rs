@@ -1,4 +1,4 @@
-//! Single keys from the terminal, whose settings are put back on every way out that leaves us a say.
+//! Single keys from the terminal, whose settings are put back on every exit that we can catch.
 
 use std::io;
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
@@ -13,9 +13,9 @@ const FATAL_SIGNALS: [Signal; 5] = [Signal::HUP, Signal::QUIT, Signal::USR1, Sig
 const DISABLED_KEY: u8 = if cfg!(target_os = "linux") { 0 } else { 0xff };
 
 /// Global, because a forced quit may come from any thread.
-static STATE: Mutex<State> = Mutex::new(State { original: None, is_released: false });
+static STATE: Mutex<TerminalState> = Mutex::new(TerminalState { original: None, is_released: false });
 
-struct State {
+struct TerminalState {
     /// The settings to put back, while ours are in force.
     original: Option<Termios>,
     is_released: bool,
@@ -73,7 +73,7 @@ pub fn release() {
     state.put_back();
 }
 
-impl State {
+impl TerminalState {
     fn put_back(&mut self) {
         // In the background, the terminal and its settings are the shell's.
         if let Some(original) = self.original.take().filter(|_| is_in_foreground()) {
@@ -82,7 +82,7 @@ impl State {
     }
 }
 
-fn state() -> MutexGuard<'static, State> {
+fn state() -> MutexGuard<'static, TerminalState> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
