@@ -26,7 +26,7 @@ pub struct Job {
 struct Problems {
     losses: Vec<(TopicPartition, Loss)>,
     /// A job that reads the same offsets twice names their loss once.
-    known_losses: BTreeSet<(TopicPartition, i64, i64, u8)>,
+    known_losses: BTreeSet<(TopicPartition, String)>,
     failures: Vec<Error>,
 }
 
@@ -67,7 +67,7 @@ impl Job {
     /// Reports records that should have been moved and cannot be.
     pub(crate) fn report_loss(&self, partition: &TopicPartition, loss: Loss) {
         let mut problems = self.problems();
-        if problems.known_losses.insert((partition.clone(), loss.from, loss.until, loss.cause as u8)) {
+        if problems.known_losses.insert((partition.clone(), loss.to_string())) {
             problems.losses.push((partition.clone(), loss));
         }
     }
