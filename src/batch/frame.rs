@@ -109,7 +109,7 @@ impl Batch {
     }
 
     /// The same records, numbered from another base offset.
-    pub fn at_offset(&self, base_offset: i64) -> Self {
+    pub(crate) fn at_offset(&self, base_offset: i64) -> Self {
         let mut bytes = self.bytes.to_vec();
         set(&mut bytes, BASE_OFFSET, base_offset.to_be_bytes());
         Self { bytes: bytes.into() }

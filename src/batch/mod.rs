@@ -27,7 +27,7 @@ pub(crate) use reshape::{Requirements, first_records, fit, merge_front, room_for
 pub const MAX_BATCH_BYTES: usize = 256 << 20;
 
 /// Whether a timestamp names a time. Kafka writes -1 for none, and careless producers write 0.
-pub fn is_time(timestamp_ms: i64) -> bool {
+pub(crate) fn is_time(timestamp_ms: i64) -> bool {
     timestamp_ms > 0
 }
 

@@ -7,7 +7,7 @@ use ktape::kafka::Cluster;
 use ktape::pipeline::Job;
 
 use super::connection::{ConnectionArgs, Role};
-use super::progress::Progress;
+use super::progress::ProgressDisplay;
 
 pub struct Context {
     pub connection: ConnectionArgs,
@@ -23,7 +23,7 @@ impl Context {
 
     /// Runs the job's work under a progress bar.
     pub async fn with_progress<T>(&self, doing: &'static str, work: impl Future<Output = T>) -> T {
-        let _progress = Progress::show(doing, Arc::clone(&self.job.counters));
+        let _progress = ProgressDisplay::show(doing, Arc::clone(&self.job.counters));
         work.await
     }
 }

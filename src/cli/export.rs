@@ -25,7 +25,7 @@ pub struct Args {
     cassette: CassetteArgs,
     /// What to write
     #[arg(long, value_enum, ignore_case = true)]
-    format: Format,
+    format: ExportFormat,
     /// The new folder for kcr; the new file, or - for standard output, for Avro
     #[arg(short, long, value_name = "PATH")]
     output: PathBuf,
@@ -34,7 +34,7 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
+enum ExportFormat {
     /// A cassette that kcr 2.0 plays; records that it cannot hold are named and left out
     Kcr,
     /// An Avro container file, with nothing lost
@@ -43,7 +43,7 @@ enum Format {
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let (window, job, to_stdout) = (args.window.window(), &context.job, args.output == Path::new("-"));
-    if to_stdout && (context.json || args.format == Format::Kcr) {
+    if to_stdout && (context.json || args.format == ExportFormat::Kcr) {
         return Err(Error::usage("--output - goes with --format avro, and without --json"));
     }
     let output = Store::at(&args.output)?;
@@ -53,9 +53,9 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let cassette = context.job.unless_stopped(args.cassette.selection()?.open(&window)).await?;
     let exporting = async {
         match args.format {
-            Format::Kcr => to_kcr(&cassette, window.max_records, &output, job).await,
-            Format::Avro if to_stdout => to_avro(&cassette, window.max_records, &mut io::stdout(), job).await,
-            Format::Avro => to_avro_file(&cassette, window.max_records, &args.output, job).await,
+            ExportFormat::Kcr => to_kcr(&cassette, window.max_records, &output, job).await,
+            ExportFormat::Avro if to_stdout => to_avro(&cassette, window.max_records, &mut io::stdout(), job).await,
+            ExportFormat::Avro => to_avro_file(&cassette, window.max_records, &args.output, job).await,
         }
     };
     let outcome = context.with_progress("exporting", exporting).await?;

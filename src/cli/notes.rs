@@ -22,9 +22,9 @@ struct Notes {
     not_kept: u64,
 }
 
-struct Printer;
+struct NotePrinter;
 
-impl<S: Subscriber> Layer<S> for Printer {
+impl<S: Subscriber> Layer<S> for NotePrinter {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut text = String::new();
         event.record(&mut |_: &Field, value: &dyn Debug| text += &format!("{value:?}"));
@@ -57,7 +57,7 @@ impl Notes {
 
 pub fn start() {
     let ours = Targets::new().with_target("ktape", Level::INFO);
-    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Printer).with(ours));
+    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(NotePrinter).with(ours));
 }
 
 /// The notes so far, in order and without repeats.

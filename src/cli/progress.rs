@@ -18,12 +18,12 @@ const OPEN_ENDED: &str = "{prefix} {spinner} {elapsed_precise}  {wide_msg}";
 static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// Follows a job's counters until it is dropped.
-pub struct Progress {
+pub struct ProgressDisplay {
     bar: ProgressBar,
     updates: JoinHandle<()>,
 }
 
-impl Progress {
+impl ProgressDisplay {
     pub fn show(doing: &'static str, counters: Arc<Counters>) -> Self {
         Self::start(doing, move |bar| update(bar, &counters))
     }
@@ -51,7 +51,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressDisplay {
     fn drop(&mut self) {
         self.updates.abort();
         self.bar.finish_and_clear();

@@ -1,4 +1,4 @@
-//! The jobs of a tape deck.
+//! A module for each job on topics and cassettes.
 
 pub mod cat;
 pub mod export;

@@ -23,7 +23,7 @@ const LOADS_AT_ONCE: usize = 16;
 
 /// A merge of the partitions in which the order within a partition always wins.
 pub(crate) struct Timeline {
-    cursors: Vec<PartitionCursor>,
+    cursors: Vec<TimelineCursor>,
     /// The time of each partition's next record, earliest on top. Having no time sorts first.
     heads: BinaryHeap<Reverse<(Option<i64>, usize)>>,
     /// Whether the record on top has been handed out.
@@ -61,7 +61,7 @@ struct Loaded {
     rest: PartitionReader,
 }
 
-struct PartitionCursor {
+struct TimelineCursor {
     topic: usize,
     partition: TopicPartition,
     /// Kept, so that a loop starts without waiting for the store.
@@ -112,7 +112,7 @@ impl Timeline {
             }
             let start = Loaded { groups: first_group.into_iter().cloned().collect(), rest, ..held };
             heads.push(Reverse((held.first_time_ms, cursors.len())));
-            let mut cursor = PartitionCursor { topic, partition, held: start.clone(), start, next: None };
+            let mut cursor = TimelineCursor { topic, partition, held: start.clone(), start, next: None };
             cursor.hold(held, &loader);
             cursors.push(cursor);
         }
@@ -171,7 +171,7 @@ impl Timeline {
     }
 }
 
-impl PartitionCursor {
+impl TimelineCursor {
     fn hold(&mut self, loaded: Loaded, loader: &Arc<Loader>) {
         (self.held, self.next) = (loaded, None);
         if !self.held.groups.is_empty() {

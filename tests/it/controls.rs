@@ -86,12 +86,12 @@ fn settings_of(terminal: &File) -> String {
 }
 
 /// A cassette whose records' values are their numbers, and a topic to play it into.
-struct Deck {
+struct Fixture {
     folder: Folder,
     topic: String,
 }
 
-impl Deck {
+impl Fixture {
     fn with_times(times_ms: &[i64]) -> Self {
         let line = |(n, time_ms)| format!("{{\"timestamp\":{},\"value\":\"{n}\"}}\n", EPOCH_MS + time_ms);
         let (folder, lines) = (Folder::new(), times_ms.iter().enumerate().map(line).collect::<String>());
@@ -115,50 +115,50 @@ impl Deck {
 
 #[test]
 fn a_step_sends_one_record_and_resuming_sends_the_rest() {
-    let deck = Deck::with_times(&[0, HOUR_MS, 2 * HOUR_MS, 2 * HOUR_MS, 2 * HOUR_MS]);
-    let mut session = deck.start(deck.play(""));
+    let fixture = Fixture::with_times(&[0, HOUR_MS, 2 * HOUR_MS, 2 * HOUR_MS, 2 * HOUR_MS]);
+    let mut session = fixture.start(fixture.play(""));
     session.press(" ", "paused");
     for sent in [2, 3] {
         session.press("s", "stepped");
-        kafka().wait_for_records(&deck.topic, sent);
-        assert_eq!(kafka().written(&deck.topic), sent);
+        kafka().wait_for_records(&fixture.topic, sent);
+        assert_eq!(kafka().written(&fixture.topic), sent);
     }
     session.press(" ", "resumed");
     session.ends_put_back(0);
-    assert_eq!(texts(&kafka().dump(&deck.topic)), ["0", "1", "2", "3", "4"]);
+    assert_eq!(texts(&kafka().dump(&fixture.topic)), ["0", "1", "2", "3", "4"]);
 }
 
 #[test]
 fn faster_and_slower_change_the_speed() {
-    let deck = Deck::with_times(&[0, HOUR_MS / 6]);
-    let mut session = deck.start(deck.play(""));
+    let fixture = Fixture::with_times(&[0, HOUR_MS / 6]);
+    let mut session = fixture.start(fixture.play(""));
     session.press("-", "speed 0.5x");
     session.press("\x1b[A", "speed 1x");
     session.press(&"+".repeat(10), "speed 1024x");
     session.ends_put_back(0);
-    assert_eq!(kafka().written(&deck.topic), 2);
+    assert_eq!(kafka().written(&fixture.topic), 2);
 }
 
 #[test]
 fn a_skip_passes_over_records_and_says_how_many() {
-    let deck = Deck::with_times(&[0, 4000, 9000, 15_000]);
-    let mut session = deck.start(deck.play("--playback-rate 0.001"));
+    let fixture = Fixture::with_times(&[0, 4000, 9000, 15_000]);
+    let mut session = fixture.start(fixture.play("--playback-rate 0.001"));
     session.press("f", "skipped 10 s");
     session.press("s", "records skipped: 2");
     session.ends_put_back(0);
-    assert_eq!(texts(&kafka().dump(&deck.topic)), ["0", "3"]);
+    assert_eq!(texts(&kafka().dump(&fixture.topic)), ["0", "3"]);
 }
 
 #[test]
 fn keys_and_signals_that_end_it_put_the_terminal_back() {
-    let deck = Deck::with_times(&[0, HOUR_MS]);
+    let fixture = Fixture::with_times(&[0, HOUR_MS]);
     for (flags, key, status) in [("", "q", 130), ("--number-of-runs 0", "q", 0), ("", "\x03", 130)] {
-        let mut session = deck.start(deck.play(flags));
+        let mut session = fixture.start(fixture.play(flags));
         session.press(key, "played 1 record");
         session.ends_put_back(status);
     }
     for (signal, status) in [(Signal::TERM, 130), (Signal::HUP, 129), (Signal::QUIT, 131)] {
-        let session = deck.start(deck.play(""));
+        let session = fixture.start(fixture.play(""));
         session.signal(signal);
         session.ends_put_back(status);
     }
@@ -166,19 +166,19 @@ fn keys_and_signals_that_end_it_put_the_terminal_back() {
 
 #[test]
 fn a_failure_puts_the_terminal_back() {
-    let deck = Deck::with_times(&[0, HOUR_MS]);
+    let fixture = Fixture::with_times(&[0, HOUR_MS]);
     let too_large = format!("{{\"timestamp\":{},\"value\":\"{}\"}}", EPOCH_MS + HOUR_MS, "x".repeat(2 << 20));
-    ktape(format!("send --cassette {} --format json", deck.folder.root())).stdin(too_large).succeeds();
-    let mut session = deck.start(deck.play(""));
+    ktape(format!("send --cassette {} --format json", fixture.folder.root())).stdin(too_large).succeeds();
+    let mut session = fixture.start(fixture.play(""));
     session.press("ss", "too large");
     session.ends_put_back(1);
 }
 
 #[test]
 fn a_forced_quit_puts_the_terminal_back() {
-    let (deck, proxy) = (Deck::with_times(&[0, HOUR_MS]), kafka().proxy());
+    let (fixture, proxy) = (Fixture::with_times(&[0, HOUR_MS]), kafka().proxy());
     proxy.once(ApiKey::Produce, 1, Fault::Stall);
-    let mut session = deck.start(proxy.ktape(format!("play {} -t {}", deck.folder.root(), deck.topic)));
+    let mut session = fixture.start(proxy.ktape(format!("play {} -t {}", fixture.folder.root(), fixture.topic)));
     session.press("s", "stepped");
     wait_until("the record to be held up", || proxy.faults() == 1);
     session.press("\x03", "Ctrl-C again");
@@ -189,8 +189,8 @@ fn a_forced_quit_puts_the_terminal_back() {
 
 #[test]
 fn ctrl_z_hands_the_terminal_back_until_fg() {
-    let deck = Deck::with_times(&[0, HOUR_MS]);
-    let mut session = deck.start(deck.play("").in_shell(r#"set -m; "$@"; echo the shell; read -r; fg"#));
+    let fixture = Fixture::with_times(&[0, HOUR_MS]);
+    let mut session = fixture.start(fixture.play("").in_shell(r#"set -m; "$@"; echo the shell; read -r; fg"#));
     session.press("\x1a", "the shell\r");
     assert!(session.is_as_it_was());
     session.press("\n", "\n");
@@ -202,10 +202,10 @@ fn ctrl_z_hands_the_terminal_back_until_fg() {
 #[test]
 fn a_job_in_the_background_or_without_stdin_leaves_the_terminal_alone() {
     for start in [r#"set -m; "$@" &"#, r#""$@" </dev/null &"#] {
-        let deck = Deck::with_times(&[0, HOUR_MS]);
+        let fixture = Fixture::with_times(&[0, HOUR_MS]);
         let script = format!(r#"{start} read -r line; echo "the shell read $line"; kill $!; wait $!"#);
-        let mut session = Session::start(deck.play("").in_shell(&script));
-        kafka().wait_for_records(&deck.topic, 1);
+        let mut session = Session::start(fixture.play("").in_shell(&script));
+        kafka().wait_for_records(&fixture.topic, 1);
         assert!(session.is_as_it_was());
         session.press("s\n", "the shell read s");
         session.see("played 1 record");

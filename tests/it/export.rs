@@ -168,6 +168,17 @@ fn nothing_is_overwritten_and_a_failure_leaves_no_avro_file() {
 }
 
 #[test]
+fn max_records_counts_only_what_kcr_can_hold() {
+    let (folder, cassette) = (Folder::new(), Cassette::blank());
+    let lines = [r#"{"value":"a"}"#, r#"{"value":null}"#, r#"{"value":"b"}"#, r#"{"value":null}"#, r#"{"value":"c"}"#];
+    ktape(format!("send --cassette {cassette} --format json")).stdin(lines.join("\n")).succeeds();
+    let output = folder.path("kcr");
+    let exported = ktape(format!("export {cassette} --format kcr -o {output} --max-records 2 --json")).run().exited(3);
+    assert_eq!(exported.json()["losses"].as_array().unwrap().len(), 1);
+    assert_eq!(ktape(format!("cat {output}")).succeeds().lines(), ["a", "b"]);
+}
+
+#[test]
 fn an_export_to_a_bucket_is_refused_as_it_would_be_held_in_memory() {
     for format in ["kcr", "avro"] {
         let export = format!("export {} --format {format} --output {}", sample("orders"), s3().url("out"));

@@ -1,4 +1,12 @@
-//! `ktape play`. A loaded machine can make a record late but never early, so only earliness is checked here.
+//! `ktape play`. A loaded machine can make a record late but never early, so lateness is checked on a made-up clock.
+
+use std::time::Duration;
+
+use ktape::cassette::Store;
+use ktape::jobs::play::{PlayOptions, PlayTarget, Repeat, Replay};
+use ktape::kafka::{Cluster, Settings};
+use ktape::pipeline::{Job, Pace, Selection, Window};
+use tokio::task::spawn_blocking;
 
 use crate::support::*;
 
@@ -27,6 +35,44 @@ fn records_wait_for_their_time_at_any_rate() {
     assert_not_early(&cassette, "", &[0, 100, 600, 1000]);
     assert_not_early(&cassette, "--playback-rate 0.5", &[0, 200, 1200, 2000]);
     assert_not_early(&cassette, "--records-per-second 2", &[0, 500, 1000, 1500]);
+}
+
+/// The clock moves only when the test moves it, and stands still until the broker has all that must have arrived.
+#[tokio::test(start_paused = true)]
+async fn on_a_made_up_clock_no_record_is_early_or_more_than_3_ms_late() {
+    const LATEST_MS: i64 = 3;
+    // A steady flow, a burst and a silence. The 101 records span 10 s, so the second run starts at 10.1 s.
+    let times_ms: Vec<i64> = (0..40).map(|step| step * 74).chain(4000..4060).chain([10_000]).collect();
+    let due_ms =
+        times_ms.iter().copied().chain(times_ms.iter().map(|time_ms| time_ms + 10_100)).map(|ms| ms as f64 / 2.0);
+    let due_by = |now_ms: i64| due_ms.clone().filter(|due_ms| *due_ms <= now_ms as f64).count() as u64;
+    let kafka = kafka();
+    let (cassette, target) = (kafka.cassette_of(2, &timed(&times_ms)), kafka.topic("target", 2, &[]));
+    // After this the broker asks for no retry, whose wait would never end.
+    kafka.ktape(format!("play {cassette} -t {target} --playback-rate 0")).succeeds();
+    // Tokio does not move a paused clock by itself while a blocking task runs.
+    let (_until_the_end, ended) = std::sync::mpsc::channel::<()>();
+    spawn_blocking(move || ended.recv());
+
+    let (job, (_, no_controls)) = (Job::default(), tokio::sync::mpsc::unbounded_channel());
+    let cluster = Cluster::connect(Settings::new(vec![kafka.bootstrap.clone()])).await.unwrap();
+    let cassette = Selection::whole(Store::at(cassette.to_string()).unwrap()).open(&Window::default()).await.unwrap();
+    let options =
+        PlayOptions { pace: Pace::Rate(2.0), repeat: Repeat::Times(2), ..PlayOptions::new(PlayTarget::Topic(target)) };
+    let replay = Replay::prepare(&cluster, cassette, options).await.unwrap();
+    let clock = async {
+        for now_ms in 0..=10_050 + LATEST_MS {
+            let (least, counters) = (due_by(now_ms - LATEST_MS).max(1), job.counters.clone());
+            if counters.records() < least {
+                let what = format!("{least} records at {now_ms} ms");
+                spawn_blocking(move || wait_until(&what, || counters.records() >= least)).await.unwrap();
+            }
+            assert!(job.counters.records() <= due_by(now_ms), "a record was early at {now_ms} ms");
+            tokio::time::advance(Duration::from_millis(1)).await;
+        }
+    };
+    let (played, ()) = tokio::join!(replay.run(&job, no_controls), clock);
+    assert_eq!(played.unwrap().records, 202);
 }
 
 #[test]
@@ -114,7 +160,7 @@ fn falling_behind_by_more_than_max_lag_exits_4() {
     let kafka = kafka();
     let (cassette, target, proxy) =
         (kafka.cassette_of(1, &numbered(100, 1)), kafka.topic("target", 1, &[]), kafka.proxy());
-    proxy.always(ApiKey::Produce, Fault::Delay(std::time::Duration::from_millis(700)));
+    proxy.always(ApiKey::Produce, Fault::Delay(Duration::from_millis(700)));
     proxy.ktape(format!("play {cassette} -t {target} --number-of-runs 0 --max-lag 200ms")).fails(4, &["behind"]);
 }
 

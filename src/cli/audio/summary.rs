@@ -4,7 +4,7 @@ use ktape::Result;
 use ktape::audio::{Meter, Repairs, SoundReport};
 use serde_json::{Value, json};
 
-use crate::cli::progress::Progress;
+use crate::cli::progress::ProgressDisplay;
 use crate::cli::{Context, Status, report, show};
 
 const METER_COLUMNS: usize = 30;
@@ -12,9 +12,11 @@ const METER_COLUMNS: usize = 30;
 const METER_FLOOR_DB: f64 = -60.0;
 
 /// Says that a device is running, and shows its level until the result is dropped.
-pub fn announce(doing: &'static str, preposition: &str, device: &str, meter: Meter) -> Progress {
+pub fn announce(doing: &'static str, preposition: &str, device: &str, meter: Meter) -> ProgressDisplay {
     report::say(format_args!("{doing} {preposition} \"{device}\"; Ctrl-C ends"));
-    Progress::line(doing, move || format!("{}  {}", level(meter.take_recent_peak()), show::duration(meter.length())))
+    ProgressDisplay::line(doing, move || {
+        format!("{}  {}", level(meter.take_recent_peak()), show::duration(meter.length()))
+    })
 }
 
 fn level(peak: f64) -> String {

@@ -9,7 +9,7 @@ use ktape::batch::{OwnedRecord, Record, TopicPartition};
 use ktape::cassette::{Cassette, Store};
 use ktape::count::{Ranking, Split};
 use ktape::jobs::cat::{CatOptions, cat};
-use ktape::jobs::play::{PlayOptions, PlayTarget, Playback};
+use ktape::jobs::play::{PlayOptions, PlayTarget, Replay};
 use ktape::jobs::record::{RecordOptions, Recording};
 use ktape::jobs::send::{SendOptions, send};
 use ktape::kafka::{Cluster, EmbeddedCluster};
@@ -85,7 +85,7 @@ impl Demo<'_> {
 
         let options = PlayOptions { pace: Pace::Rate(RATE), ..PlayOptions::new(PlayTarget::Topic(COPY.to_owned())) };
         let (job, (_, no_controls)) = (Job::default(), tokio::sync::mpsc::unbounded_channel());
-        Playback::prepare(&self.cluster, original.clone(), options).await?.run(&job, no_controls).await?;
+        Replay::prepare(&self.cluster, original.clone(), options).await?.run(&job, no_controls).await?;
         let copy = self.record(COPY).await?;
         self.tell(format_args!("3. Played it into `{COPY}` at {RATE}x, and recorded that too."))?;
         let share = copy.stats().length().div_duration_f64(original.stats().length());

@@ -5,7 +5,7 @@ pub mod terminal;
 
 use std::time::Duration;
 
-use ktape::jobs::play::{Partitioning, PlayOptions, PlayTarget, Playback, Repeat};
+use ktape::jobs::play::{Partitioning, PlayOptions, PlayTarget, Repeat, Replay};
 use ktape::pipeline::{Pace, Renaming, TopicMap, parse_duration};
 use ktape::{Error, Result};
 use serde_json::json;
@@ -130,7 +130,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let cassette = context.job.unless_stopped(selection.open(&options.window)).await?;
     let cluster = context.cluster(Role::Producer).await?;
     let pace = options.pace;
-    let playback = context.job.unless_stopped(Playback::prepare(&cluster, cassette, options)).await?;
+    let playback = context.job.unless_stopped(Replay::prepare(&cluster, cassette, options)).await?;
     if args.dry_run {
         return print_plan(&playback, context).await;
     }
@@ -152,7 +152,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
     Ok(status)
 }
 
-async fn print_plan(playback: &Playback, context: &Context) -> Result<Status> {
+async fn print_plan(playback: &Replay, context: &Context) -> Result<Status> {
     let (records, length) = (playback.records_per_run(), context.job.unless_stopped(playback.run_length()).await?);
     let routes = playback.routes().map(|(topic, target)| (&topic.description.name, topic.stats().records, target));
     if context.json {

@@ -6,4 +6,4 @@ mod plan;
 mod player;
 
 pub use self::options::{Partitioning, PlayOptions, PlayTarget, Repeat};
-pub use self::plan::Playback;
+pub use self::plan::Replay;

@@ -56,7 +56,7 @@ pub struct PlayOptions {
     pub partitioning: Partitioning,
     /// How to create a missing target, if that is allowed.
     pub creation: Option<Creation>,
-    /// Allows the target to be the very topic that was recorded.
+    /// Allows the target to be the same topic that was recorded.
     pub allow_source: bool,
 }
 

@@ -17,7 +17,7 @@ const LONGEST_WAIT: Duration = Duration::from_hours(24);
 const USUAL_BATCH_LIMIT_BYTES: i64 = 1_048_588;
 
 /// A playback that has passed its checks, and has changed nothing yet.
-pub struct Playback {
+pub struct Replay {
     pub(super) cluster: Cluster,
     pub(super) options: PlayOptions,
     pub(super) cassette: Cassette,
@@ -33,7 +33,7 @@ struct RunTimes {
     longest_gap: f64,
 }
 
-impl Playback {
+impl Replay {
     /// Checks the targets of a cassette that was opened with the options' window.
     pub async fn prepare(cluster: &Cluster, cassette: Cassette, mut options: PlayOptions) -> Result<Self> {
         options.header_timestamp = options.header_timestamp.or(cassette.origin.header_timestamp.clone());

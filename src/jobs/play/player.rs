@@ -7,7 +7,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::Instant;
 
 use super::lag::{self, LagWatch};
-use super::{Partitioning, Playback, Repeat};
+use super::{Partitioning, Repeat, Replay};
 use crate::batch::partition_for_key;
 use crate::pipeline::{Control, Job, Outcome, Pace, Pacer, PacerAction, Schedule, Sink, Source, Timeline};
 use crate::{At, Result};
@@ -19,7 +19,7 @@ const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 const UNPACED_DISPATCH_EVERY: Duration = Duration::from_millis(50);
 
 struct Player<'a> {
-    playback: &'a Playback,
+    playback: &'a Replay,
     job: &'a Job,
     sink: Sink,
     pacer: Pacer,
@@ -31,7 +31,7 @@ struct Player<'a> {
     dispatched_at: Instant,
 }
 
-impl Playback {
+impl Replay {
     /// Creates missing targets, plays, and waits until every record sent is acknowledged.
     pub async fn run(&self, job: &Job, controls: UnboundedReceiver<Control>) -> Result<Outcome> {
         let (options, max_lag, records_per_run) = (&self.options, self.options.max_lag, self.records_per_run());
@@ -117,7 +117,7 @@ impl Player<'_> {
     }
 
     async fn play_records(&mut self, mut timeline: Timeline, runs: u64) -> Result<()> {
-        let Playback { options, target_of_topic, .. } = self.playback;
+        let Replay { options, target_of_topic, .. } = self.playback;
         let mut schedule = Schedule::new(options.pace, options.max_gap);
         for _ in 0..runs {
             while self.records_sent < self.max_records
