@@ -2,10 +2,9 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fmt;
-use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::{Path, PathBuf};
 
-use clap::builder::TypedValueParser;
+use clap::{ArgMatches, Args, Command, FromArgMatches};
 use ktape::kafka::Settings;
 use ktape::kafka::settings::Layer;
 use ktape::{Error, Result};
@@ -21,52 +20,77 @@ pub enum Role {
     Both,
 }
 
-// Not a doc comment: clap would show it as the program's description.
-#[derive(Clone, clap::Args)]
+// Not a doc comment: clap would show it as each command's description.
+#[derive(Clone, Args)]
+#[group(skip)]
+#[command(next_help_heading = "Connecting")]
 pub struct ConnectionArgs {
     /// Brokers to start from [default: localhost:9092] [env: KAFKA_BOOTSTRAP_SERVERS]
     #[arg(short, long, visible_alias = "bootstrap-server", alias = "broker-list", value_name = "HOST:PORT,...")]
-    #[arg(global = true, value_parser = Uses::default())]
-    bootstrap_servers: Vec<Uses>,
+    bootstrap_servers: Vec<OsString>,
 
     /// PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL [default: PLAINTEXT] [env: KAFKA_SECURITY_PROTOCOL]
-    #[arg(long, value_name = "PROTOCOL", global = true)]
+    #[arg(long, value_name = "PROTOCOL")]
     security_protocol: Option<String>,
 
     /// PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512 [env: KAFKA_SASL_MECHANISM]
-    #[arg(long, value_name = "MECHANISM", global = true)]
+    #[arg(long, value_name = "MECHANISM")]
     sasl_mechanism: Option<String>,
 
     /// The user to log in as [env: KAFKA_SASL_USERNAME]
-    #[arg(long, value_name = "USER", global = true)]
+    #[arg(long, value_name = "USER")]
     sasl_username: Option<String>,
 
     /// The password; other users of this machine can see flags, so prefer the variable [env: KAFKA_SASL_PASSWORD]
-    #[arg(long, value_name = "PASSWORD", allow_hyphen_values = true, global = true)]
+    #[arg(long, value_name = "PASSWORD", allow_hyphen_values = true)]
     sasl_password: Option<String>,
 
     /// Client settings in Java's syntax; flags beat them
-    #[arg(long, value_name = "FILE", global = true, value_parser = Uses::default())]
-    config: Vec<Uses>,
+    #[arg(long, value_name = "FILE")]
+    config: Vec<PathBuf>,
 
     /// Client settings in kcat's syntax; flags beat them
-    #[arg(short = 'F', value_name = "FILE", global = true, value_parser = Uses::default())]
-    kcat_config: Vec<Uses>,
+    #[arg(short = 'F', value_name = "FILE")]
+    kcat_config: Vec<PathBuf>,
 
     /// Settings in Java's syntax for a command that reads topics; they beat flags
-    #[arg(long, value_name = "FILE", global = true, value_parser = Uses::default())]
-    consumer_config: Vec<Uses>,
+    #[arg(long, value_name = "FILE")]
+    consumer_config: Vec<PathBuf>,
 
     /// Settings in Java's syntax for a command that writes topics; they beat flags
-    #[arg(long, value_name = "FILE", global = true, value_parser = Uses::default())]
-    producer_config: Vec<Uses>,
+    #[arg(long, value_name = "FILE")]
+    producer_config: Vec<PathBuf>,
 
     /// One setting, by Java's or librdkafka's name; it beats all others
-    #[arg(short = 'X', value_name = "KEY=VALUE", global = true, value_parser = Uses::default())]
-    overrides: Vec<Uses>,
+    #[arg(short = 'X', value_name = "KEY=VALUE")]
+    overrides: Vec<OsString>,
 }
 
 impl ConnectionArgs {
+    /// Gives the flags to a command and to each of its verbs. Of a global flag, clap would keep only one side's values.
+    pub fn add_to(command: Command) -> Command {
+        Self::augment_args(command).mut_subcommands(Self::add_to)
+    }
+
+    /// The flags before the verb, followed by those after it.
+    pub fn gather(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let before = Self::from_arg_matches(matches)?;
+        let Some((_, verb)) = matches.subcommand() else { return Ok(before) };
+        let after = Self::gather(verb)?;
+        Ok(Self {
+            bootstrap_servers: [before.bootstrap_servers, after.bootstrap_servers].concat(),
+            security_protocol: after.security_protocol.or(before.security_protocol),
+            sasl_mechanism: after.sasl_mechanism.or(before.sasl_mechanism),
+            sasl_username: after.sasl_username.or(before.sasl_username),
+            sasl_password: after.sasl_password.or(before.sasl_password),
+            config: [before.config, after.config].concat(),
+            kcat_config: [before.kcat_config, after.kcat_config].concat(),
+            consumer_config: [before.consumer_config, after.consumer_config].concat(),
+            producer_config: [before.producer_config, after.producer_config].concat(),
+            overrides: [before.overrides, after.overrides].concat(),
+        })
+    }
+
     /// The settings for a verb's connections.
     pub fn settings(&self, role: Role) -> Result<Settings> {
         self.settings_with(role, Vec::new())
@@ -107,9 +131,9 @@ impl ConnectionArgs {
     /// A layer for each `-b`, so that they can be compared, and one for the other flags.
     fn flags(&self) -> Result<Vec<Layer>> {
         let mut layers = Vec::new();
-        for brokers in all(&self.bootstrap_servers) {
+        for brokers in &self.bootstrap_servers {
             let mut layer = Layer::default();
-            layer.push("--bootstrap-servers", BROKERS_KEY, text(&brokers, "--bootstrap-servers")?);
+            layer.push("--bootstrap-servers", BROKERS_KEY, text(brokers, "--bootstrap-servers")?);
             layers.push(layer);
         }
         let mut security = Layer::default();
@@ -130,9 +154,9 @@ impl ConnectionArgs {
 
     fn overrides(&self) -> Result<Layer> {
         let mut layer = Layer::default();
-        for pair in all(&self.overrides) {
+        for pair in &self.overrides {
             // Not left to clap, whose message would repeat a password.
-            let (key, value) = text(&pair, "-X")?.split_once('=').ok_or_else(|| Error::usage("-X takes KEY=VALUE"))?;
+            let (key, value) = text(pair, "-X")?.split_once('=').ok_or_else(|| Error::usage("-X takes KEY=VALUE"))?;
             layer.push_typed("-X", key.trim(), value);
         }
         Ok(layer)
@@ -158,34 +182,10 @@ fn environment() -> Result<Layer> {
     Ok(layer)
 }
 
-fn read(paths: &[Uses], reader: fn(&Path) -> Result<Layer>) -> Result<Vec<Layer>> {
-    all(paths).iter().map(|path| reader(Path::new(path))).collect()
+fn read(paths: &[PathBuf], reader: fn(&Path) -> Result<Layer>) -> Result<Vec<Layer>> {
+    paths.iter().map(|path| reader(path)).collect()
 }
 
 fn text<'a>(value: &'a OsStr, origin: &str) -> Result<&'a str> {
     value.to_str().ok_or_else(|| Error::usage("the value is not UTF-8").at(origin))
-}
-
-/// A parser that remembers every value of its flag, and yields that memory. Of a global flag that is used on both
-/// sides of the verb, clap itself keeps only the values after it.
-#[derive(Clone, Default)]
-struct Uses(Arc<Mutex<Vec<(usize, OsString)>>>);
-
-impl TypedValueParser for Uses {
-    type Value = Self;
-
-    fn parse_ref(&self, command: &clap::Command, _: Option<&clap::Arg>, value: &OsStr) -> Result<Self, clap::Error> {
-        // clap parses the last value before a verb after the verb's own. A verb's full name extends its parent's.
-        let depth = command.get_bin_name().map_or(0, str::len);
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push((depth, value.to_owned()));
-        Ok(self.clone())
-    }
-}
-
-/// A flag's values, in the order typed.
-fn all(uses: &[Uses]) -> Vec<OsString> {
-    let Some(Uses(memory)) = uses.first() else { return Vec::new() };
-    let mut values = memory.lock().unwrap_or_else(PoisonError::into_inner).clone();
-    values.sort_by_key(|&(depth, _)| depth);
-    values.into_iter().map(|(_, value)| value).collect()
 }

@@ -28,11 +28,12 @@ mod verify;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use ktape::Result;
 use ktape::pipeline::Job;
 use tokio::runtime::Builder;
 
+use self::connection::ConnectionArgs;
 use self::context::Context;
 use self::report::Status;
 
@@ -52,8 +53,6 @@ struct Cli {
     verb: Verb,
     #[command(flatten, next_help_heading = "Output")]
     output: OutputArgs,
-    #[command(flatten, next_help_heading = "Connecting")]
-    connection: connection::ConnectionArgs,
 }
 
 #[derive(clap::Args)]
@@ -91,7 +90,7 @@ enum Verb {
 
 pub fn main() -> ExitCode {
     let job = Job::default();
-    let Cli { verb, output, connection } = match Cli::try_parse() {
+    let (Cli { verb, output }, connection) = match parse() {
         Ok(cli) => cli,
         Err(error) => return ExitCode::from(report::usage(&error) as u8),
     };
@@ -112,6 +111,15 @@ pub fn main() -> ExitCode {
         status
     });
     ExitCode::from(status.unwrap_or_else(|error| report::failure(&job, json, &error)) as u8)
+}
+
+fn command() -> clap::Command {
+    ConnectionArgs::add_to(Cli::command())
+}
+
+fn parse() -> Result<(Cli, ConnectionArgs), clap::Error> {
+    let matches = command().try_get_matches()?;
+    Ok((Cli::from_arg_matches(&matches)?, ConnectionArgs::gather(&matches)?))
 }
 
 /// Live sound is many tiny steps, and waking another thread for each would cost more than the step does.
@@ -140,7 +148,7 @@ async fn run(verb: Verb, context: &Context) -> Result<Status> {
         Verb::Connect(args) => connect::run(args, context).await,
         Verb::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "ktape", &mut script);
+            clap_complete::generate(shell, &mut command(), "ktape", &mut script);
             report::result(String::from_utf8_lossy(&script).trim_end()).map(|()| Status::Done)
         }
     }
@@ -152,8 +160,8 @@ mod tests {
 
     #[test]
     fn the_flags_are_consistent_and_every_verb_has_an_example() {
-        Cli::command().debug_assert();
-        for verb in Cli::command().get_subcommands() {
+        command().debug_assert();
+        for verb in command().get_subcommands() {
             let after_help = verb.get_after_help().map(ToString::to_string).unwrap_or_default();
             assert!(after_help.contains(&format!("ktape {}", verb.get_name())), "{}", verb.get_name());
         }
