@@ -8,16 +8,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use object_store::aws::AmazonS3Builder;
-use object_store::azure::MicrosoftAzureBuilder;
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, Checksum};
+use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::client::{HttpError, HttpErrorKind};
-use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig, RetryError};
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig, RetryError};
 use tokio::sync::Semaphore;
 
 use super::Entry;
-use crate::retry::Retry;
+use crate::retry::{Retry, is_retriable};
 use crate::{Error, ErrorKind, Result};
 
 /// Bounds the open connections.
@@ -25,16 +25,30 @@ const REQUESTS_AT_ONCE: usize = 32;
 /// A wrong address is reported at once, and an outage is waited out.
 const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(3);
 const TIMEOUT: Duration = Duration::from_secs(120);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
+/// An upload's progress cannot be seen. TCP notices a dead link; this limit is for a store that never answers.
+const SLOWEST_UPLOAD_BYTES_PER_SECOND: u64 = 4 << 10;
+/// Codes that come with a status of 400 or 409, and yet mean that the same request may succeed.
+const RETRIABLE_CODES: [&str; 6] = [
+    "RequestTimeout",
+    "IncompleteBody",
+    "BadDigest",
+    "XAmzContentSHA256Mismatch",
+    "OperationAborted",
+    "ConditionalRequestConflict",
+];
 
 #[derive(Debug)]
 pub(super) struct Bucket {
     /// With no `/` at its end.
     pub url: String,
     client: Arc<dyn ObjectStore>,
+    /// Has no read timeout, which would run for the whole of an upload.
+    uploader: Arc<dyn ObjectStore>,
     root: Path,
     /// The prefix of the environment's variables that describe the account.
     variables: &'static str,
-    turns: Semaphore,
+    slots: Semaphore,
     has_answered: AtomicBool,
 }
 
@@ -48,17 +62,10 @@ impl Bucket {
             return Err(Error::usage("the cassette's URL does not name a bucket")
                 .hint("write s3://bucket/folder, and give the keys in the environment"));
         }
-        let once = RetryConfig { max_retries: 0, ..RetryConfig::default() };
-        let (client, variables) = match scheme.as_str() {
-            "s3" => (AmazonS3Builder::from_env().with_bucket_name(name).with_retry(once).build().map(erased), "AWS_"),
-            "gs" => (
-                GoogleCloudStorageBuilder::from_env().with_bucket_name(name).with_retry(once).build().map(erased),
-                "GOOGLE_",
-            ),
-            "az" => (
-                MicrosoftAzureBuilder::from_env().with_container_name(name).with_retry(once).build().map(erased),
-                "AZURE_",
-            ),
+        let (connect, variables): (Connect, _) = match scheme.as_str() {
+            "s3" => (s3, "AWS_"),
+            "gs" => (gcs, "GOOGLE_"),
+            "az" => (azure, "AZURE_"),
             _ => {
                 return Err(Error::usage(format_args!("a cassette cannot be kept at {scheme}://"))
                     .hint("give a folder, or an s3://, gs:// or az:// URL"));
@@ -66,12 +73,19 @@ impl Bucket {
         };
         let url = format!("{scheme}://{place}");
         let unusable = |cause| Error::failed(cause).at(&url).hint(format_args!("check the {variables} variables"));
-        let (client, root) = (client.map_err(unusable)?, Path::parse(root).map_err(Error::usage)?);
-        Ok(Self::with_client(url, client, root, variables))
+        // The HTTP client's default limits a whole request, however well its bytes flow.
+        let is_limited = std::env::var_os(format!("{variables}TIMEOUT")).is_some();
+        let uploading = Vec::from_iter((!is_limited).then(|| (ClientConfigKey::Timeout, "1day".to_owned())));
+        let reading =
+            [uploading.clone(), vec![(ClientConfigKey::ReadTimeout, format!("{SILENCE_TIMEOUT:?}"))]].concat();
+        let (client, uploader) =
+            (connect(name, reading).map_err(unusable)?, connect(name, uploading).map_err(unusable)?);
+        Ok(Self { uploader, ..Self::with_client(url, client, Path::parse(root).map_err(Error::usage)?, variables) })
     }
 
     pub fn with_client(url: String, client: Arc<dyn ObjectStore>, root: Path, variables: &'static str) -> Self {
-        Self { url, client, root, variables, turns: Semaphore::new(REQUESTS_AT_ONCE), has_answered: false.into() }
+        let (uploader, slots) = (Arc::clone(&client), Semaphore::new(REQUESTS_AT_ONCE));
+        Self { url, client, uploader, root, variables, slots, has_answered: false.into() }
     }
 
     pub async fn scan<T: Clone>(&self, folder: &str, depth: usize, start: T, visit: fn(&mut T, Entry)) -> Result<T> {
@@ -120,15 +134,17 @@ impl Bucket {
 
     pub async fn put(&self, key: &str, payload: PutPayload) -> Result<()> {
         let path = self.path(key)?;
-        self.retrying(|| self.client.put(&path, payload.clone())).await.map(drop)
+        self.retrying(|| self.upload(&path, &payload, PutMode::Overwrite)).await
     }
 
     pub async fn put_new(&self, key: &str, payload: PutPayload) -> Result<bool> {
         let path = self.path(key)?;
         let attempt = || async {
-            match self.client.put_opts(&path, payload.clone(), PutMode::Create.into()).await {
-                Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
-                outcome => outcome.map(|_| true),
+            match self.upload(&path, &payload, PutMode::Create).await {
+                Err(error @ object_store::Error::AlreadyExists { .. }) if !is_retriable(&self.explain(&error)) => {
+                    Ok(false)
+                }
+                outcome => outcome.map(|()| true),
             }
         };
         self.retrying(attempt).await
@@ -137,6 +153,18 @@ impl Bucket {
     pub async fn remove(&self, key: &str) -> Result<()> {
         let path = self.path(key)?;
         self.retrying(|| async { unless_missing(self.client.delete(&path).await) }).await.map(drop)
+    }
+
+    async fn upload(&self, path: &Path, payload: &PutPayload, mode: PutMode) -> object_store::Result<()> {
+        let sending = Duration::from_secs(payload.content_length() as u64 / SLOWEST_UPLOAD_BYTES_PER_SECOND);
+        let put = self.uploader.put_opts(path, payload.clone(), mode.into());
+        let answer = tokio::time::timeout(SILENCE_TIMEOUT + sending, put).await.map_err(|elapsed| {
+            object_store::Error::Generic {
+                store: "",
+                source: Box::new(HttpError::new(HttpErrorKind::Timeout, elapsed)),
+            }
+        });
+        answer?.map(drop)
     }
 
     fn path(&self, key: &str) -> Result<Path> {
@@ -149,7 +177,7 @@ impl Bucket {
 
     /// Every request of ours may be repeated: an object is only ever written with one content, or replaced whole.
     async fn retrying<T, F: Future<Output = object_store::Result<T>>>(&self, attempt: impl Fn() -> F) -> Result<T> {
-        let _turn = self.turns.acquire().await.map_err(Error::failed)?;
+        let _slot = self.slots.acquire().await.map_err(Error::failed)?;
         let mut retry = Retry::default();
         loop {
             let error = match attempt().await {
@@ -159,8 +187,8 @@ impl Bucket {
                 }
                 Err(error) => self.explain(&error),
             };
-            let patience = if self.has_answered.load(Ordering::Relaxed) { TIMEOUT } else { FIRST_CONTACT_TIMEOUT };
-            tokio::time::sleep(retry.after(error, tokio::time::Instant::now().into_std(), patience)?).await;
+            let timeout = if self.has_answered.load(Ordering::Relaxed) { TIMEOUT } else { FIRST_CONTACT_TIMEOUT };
+            tokio::time::sleep(retry.after(error, tokio::time::Instant::now().into_std(), timeout)?).await;
         }
     }
 
@@ -173,10 +201,15 @@ impl Bucket {
             let code = answer.body().and_then(|body| Some(body.split_once("<Code>")?.1.split_once('<')?.0));
             let said =
                 format!("the store answered {status}{}", code.map_or(String::new(), |code| format!(" ({code})")));
-            return match status.as_u16() {
-                408 | 429 | 500 | 502.. => Error::new(ErrorKind::Network, said),
-                401 | 403 => Error::failed(said).hint(check("the credentials")),
-                404 => Error::failed(said).hint("there is no such bucket: check its name, or create it"),
+            return match (status.as_u16(), code.unwrap_or_default()) {
+                (_, code) if RETRIABLE_CODES.contains(&code) => Error::new(ErrorKind::NotYet, said),
+                (408 | 429 | 500 | 502.., _) => Error::new(ErrorKind::NotYet, said),
+                (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken") => {
+                    Error::new(ErrorKind::Denied, said).hint(check("the credentials")).hint("check their permissions")
+                }
+                (501, _) => Error::failed(said)
+                    .hint("if it takes no checksums, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required"),
+                (404, _) => Error::failed(said).hint("there is no such bucket: check its name, or create it"),
                 _ => Error::failed(said).hint(check("the region and the credentials")),
             };
         }
@@ -189,8 +222,37 @@ impl Bucket {
     }
 }
 
-fn erased(client: impl ObjectStore) -> Arc<dyn ObjectStore> {
-    Arc::new(client)
+type ClientSettings = Vec<(ClientConfigKey, String)>;
+type Connect = fn(&str, ClientSettings) -> object_store::Result<Arc<dyn ObjectStore>>;
+
+fn s3(name: &str, settings: ClientSettings) -> object_store::Result<Arc<dyn ObjectStore>> {
+    let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(no_retries());
+    // Object Lock refuses a write with no checksum. This one costs nothing, as the signature needs it too.
+    let is_off =
+        std::env::var("AWS_REQUEST_CHECKSUM_CALCULATION").is_ok_and(|when| when.eq_ignore_ascii_case("when_required"));
+    if !is_off && builder.get_config_value(&AmazonS3ConfigKey::Checksum).is_none() {
+        builder = builder.with_checksum_algorithm(Checksum::SHA256);
+    }
+    let set = |builder: AmazonS3Builder, (key, value)| builder.with_config(AmazonS3ConfigKey::Client(key), value);
+    Ok(Arc::new(settings.into_iter().fold(builder, set).build()?))
+}
+
+fn gcs(name: &str, settings: ClientSettings) -> object_store::Result<Arc<dyn ObjectStore>> {
+    let builder = GoogleCloudStorageBuilder::from_env().with_bucket_name(name).with_retry(no_retries());
+    let set =
+        |builder: GoogleCloudStorageBuilder, (key, value)| builder.with_config(GoogleConfigKey::Client(key), value);
+    Ok(Arc::new(settings.into_iter().fold(builder, set).build()?))
+}
+
+fn azure(name: &str, settings: ClientSettings) -> object_store::Result<Arc<dyn ObjectStore>> {
+    let builder = MicrosoftAzureBuilder::from_env().with_container_name(name).with_retry(no_retries());
+    let set = |builder: MicrosoftAzureBuilder, (key, value)| builder.with_config(AzureConfigKey::Client(key), value);
+    Ok(Arc::new(settings.into_iter().fold(builder, set).build()?))
+}
+
+/// Our own policy does the retrying.
+fn no_retries() -> RetryConfig {
+    RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
 fn unless_missing<T>(outcome: object_store::Result<T>) -> object_store::Result<Option<T>> {
