@@ -45,12 +45,18 @@ pub enum Parameter {
     Input,
     /// The key of the records.
     Key,
+    /// A file of client settings in Java's syntax.
+    JavaConfig,
     /// The longest silence in playback.
     MaxGap,
     /// The partitions to choose.
     Partition,
     /// Finishing an earlier restore.
     Resume,
+    /// The `mechanism`, `username` or `password` of a login.
+    Sasl(&'static str),
+    /// Whether connections use TLS and SASL.
+    SecurityProtocol,
     /// Skipping what cannot be read.
     SkipDamaged,
     /// The word count's rule for what a word is.

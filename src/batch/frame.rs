@@ -179,6 +179,10 @@ impl Batch {
         i64::from_be_bytes(self.field(PRODUCER_ID))
     }
 
+    pub(crate) fn sequence(&self) -> i32 {
+        i32::from_be_bytes(self.field(BASE_SEQUENCE))
+    }
+
     pub(crate) fn is_transactional(&self) -> bool {
         self.attributes() & TRANSACTIONAL != 0
     }

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{ApiKey, ApiVersionsResponse, RequestHeader, ResponseHeader, TopicName};
-use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
 
+use super::bounded;
 use crate::batch::TopicPartition;
 use crate::{Error, ErrorKind, Result};
 
@@ -20,11 +21,6 @@ pub(crate) trait Api: Request<Response: Send> + Send + 'static {
     /// How long the broker asks to be left alone.
     fn throttle_ms(_response: &Self::Response) -> i32 {
         0
-    }
-
-    /// Whether an answer is worth decoding. The decoder makes room for as many items as an answer claims.
-    fn is_plausible(_frame: &[u8]) -> bool {
-        true
     }
 
     /// The oldest version that can say what this request says, if some in `USED` cannot.
@@ -108,12 +104,13 @@ impl Encoder {
 }
 
 pub(super) fn decode<R: Api>(mut frame: Bytes, version: i16) -> Result<R::Response> {
-    if !R::is_plausible(&frame) {
-        return Err(not_kafka());
-    }
-    ResponseHeader::decode(&mut frame, R::Response::header_version(version))
-        .and_then(|_| R::Response::decode(&mut frame, version))
-        .map_err(|cause| Error::failed(format_args!("cannot read the answer to {}: {cause}", name::<R>())))
+    bounded::decode::<ResponseHeader>(&mut frame, R::Response::header_version(version))
+        .and_then(|_| bounded::decode(&mut frame, version))
+        .map_err(|cause| match ApiKey::try_from(R::KEY) {
+            // This is the first that we hear from whatever listens at an address.
+            Ok(ApiKey::ApiVersions) => not_kafka(),
+            _ => Error::failed(format_args!("cannot read the answer to {}: {cause}", name::<R>())),
+        })
 }
 
 pub(super) fn not_kafka() -> Error {
@@ -129,7 +126,7 @@ pub(crate) fn check(code: i16) -> Result<()> {
     check_explained(code, None)
 }
 
-/// The same, for reading a log. Tiered storage reports any passing fault as an unknown error, and a read is safe to repeat.
+/// The same, for reading a log. Tiered storage reports any brief fault as an unknown error, so that is retried.
 pub(super) fn check_read(code: i16) -> Result<()> {
     let is_unknown = code == ResponseError::UnknownServerError.code();
     check(code).map_err(|error| if is_unknown { error.with_kind(ErrorKind::NotYet) } else { error })

@@ -43,7 +43,7 @@ impl Coordinator {
     }
 
     /// Like [`Self::ask`], but the request goes again only after an answer: one that got none may yet arrive.
-    pub async fn ask_leaving_no_stray<R: Api + Clone, T>(
+    pub async fn ask_unless_in_doubt<R: Api + Clone, T>(
         &mut self,
         request: R,
         read: impl Fn(R::Response) -> Result<T>,

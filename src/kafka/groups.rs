@@ -16,7 +16,7 @@ use super::api::{Api, api, by_topic, check, text};
 use super::coordinator::{Coordinator, KeyType};
 use crate::batch::TopicPartition;
 use crate::retry::Retry;
-use crate::{At, Result};
+use crate::{At, Error, Result};
 
 api!(ListGroupsRequest, 1..=5);
 api!(DescribeGroupsRequest, 1..=5);
@@ -100,8 +100,7 @@ impl Group {
             }
             Ok(offsets)
         });
-        let (offsets, group) = (offsets.await, Resource::Group(&self.id));
-        offsets.at(group).needs(Operation::Describe, group)
+        offsets.await.map_err(|error| self.describing(error))
     }
 
     /// Commits offsets without being a member, which a broker allows only while the group has none.
@@ -128,11 +127,15 @@ impl Group {
 
     /// Whether any consumer belongs to it now.
     pub async fn has_members(&mut self) -> Result<bool> {
-        let (live, group) = (self.is_live().await, Resource::Group(&self.id));
-        live.at(group).map_err(|error| match error.is(ResponseError::GroupAuthorizationFailed) {
-            true => error.needs(Operation::Describe, group).hint("Read on it includes Describe"),
-            false => error,
-        })
+        self.is_live().await.map_err(|error| self.describing(error))
+    }
+
+    fn describing(&self, error: Error) -> Error {
+        let group = Resource::Group(&self.id);
+        if error.is(ResponseError::GroupAuthorizationFailed) {
+            return error.needs(Operation::Describe, group).hint("Read on it includes Describe");
+        }
+        error.at(group)
     }
 
     async fn is_live(&mut self) -> Result<bool> {

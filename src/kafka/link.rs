@@ -1,4 +1,4 @@
-//! A line to one broker that carries several requests at once, in order, and reconnects when next needed.
+//! A connection to one broker that carries several requests at once, in order, and reconnects when next needed.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,85 +21,92 @@ const MAX_ANSWER_BYTES: usize = MAX_BATCH_BYTES + (16 << 20);
 type Reply = oneshot::Sender<Result<(Bytes, i16)>>;
 type Encode = Box<dyn FnOnce(&mut Encoder) -> Result<Encoded> + Send>;
 
-struct Job {
+struct QueuedRequest {
     encode: Encode,
     reply: Reply,
 }
 
-struct Awaited {
+struct SentRequest {
     correlation_id: i32,
     version: i16,
     reply: Reply,
 }
 
-/// A handle to the line. The connection closes with the last clone.
+/// The connection closes with the last clone.
 #[derive(Clone, Debug)]
 pub(crate) struct Link {
-    line: Arc<Line>,
-    jobs: mpsc::UnboundedSender<Job>,
+    task: Arc<LinkTask>,
+    requests: mpsc::UnboundedSender<QueuedRequest>,
 }
 
 #[derive(Debug)]
-struct Line {
+struct LinkTask {
     address: Arc<str>,
     settings: Arc<Settings>,
-    born: Instant,
-    /// Until when the broker has asked for quiet, counted from `born`.
+    created_at: Instant,
+    /// Until when the broker has asked us to wait, counted from `created_at`.
     throttled_until_ms: AtomicU64,
 }
 
 impl Link {
     pub fn new(address: Arc<str>, settings: Arc<Settings>) -> Self {
-        let line = Arc::new(Line { address, settings, born: Instant::now(), throttled_until_ms: AtomicU64::new(0) });
-        let (jobs, queue) = mpsc::unbounded_channel();
-        tokio::spawn(Arc::clone(&line).run(queue));
-        Self { line, jobs }
+        let task =
+            Arc::new(LinkTask { address, settings, created_at: Instant::now(), throttled_until_ms: AtomicU64::new(0) });
+        let (requests, queue) = mpsc::unbounded_channel();
+        tokio::spawn(Arc::clone(&task).run(queue));
+        Self { task, requests }
     }
 
     /// Queues the request at once, so that requests keep the order of the calls. It is sent at most once.
     pub fn send<R: Api>(&self, request: R) -> impl Future<Output = Result<R::Response>> + Send + use<R> {
         let (reply, answer) = oneshot::channel();
-        // If the line has gone, so has `reply`, and `answer` says so.
-        let _ = self.jobs.send(Job { encode: Box::new(|encoder| encoder.encode(request)), reply });
-        let line = Arc::clone(&self.line);
+        let queued = self.requests.send(QueuedRequest { encode: Box::new(|encoder| encoder.encode(request)), reply });
+        // While a handle lives, only a panic ends the task. No retry would get past that.
+        let queued = queued.map_err(|_| Error::failed("the connection's task has stopped"));
+        let task = Arc::clone(&self.task);
         async move {
-            let answer = answer.await.unwrap_or_else(|_| Err(closed()));
-            let response = answer.and_then(|(frame, version)| api::decode::<R>(frame, version)).at(&line.address)?;
-            line.throttle(R::throttle_ms(&response));
+            let answer = queued.and(answer.await.unwrap_or_else(|_| Err(closed())));
+            let response = answer.and_then(|(frame, version)| api::decode::<R>(frame, version)).at(&task.address)?;
+            task.throttle(R::throttle_ms(&response));
             Ok(response)
         }
     }
 }
 
-impl Line {
-    async fn run(self: Arc<Self>, mut jobs: mpsc::UnboundedReceiver<Job>) {
+impl LinkTask {
+    async fn run(self: Arc<Self>, mut requests: mpsc::UnboundedReceiver<QueuedRequest>) {
         let mut carried = None;
         loop {
-            let Some(first) = (if carried.is_some() { carried.take() } else { jobs.recv().await }) else { return };
+            let Some(first) = (if carried.is_some() { carried.take() } else { requests.recv().await }) else { return };
             match Connection::open(&self.address, &self.settings).await {
-                Ok(connection) => carried = self.serve(connection, first, &mut jobs).await,
+                Ok(connection) => carried = self.serve(connection, first, &mut requests).await,
                 Err(error) => {
                     let error = self.explain(error);
-                    for job in std::iter::once(first).chain(std::iter::from_fn(|| jobs.try_recv().ok())) {
-                        let _ = job.reply.send(Err(error.clone()));
+                    for request in std::iter::once(first).chain(std::iter::from_fn(|| requests.try_recv().ok())) {
+                        let _ = request.reply.send(Err(error.clone()));
                     }
                 }
             }
         }
     }
 
-    /// Uses a connection until it fails or its login runs out. Gives back a job that it was too late to send.
-    async fn serve(&self, connection: Connection, first: Job, jobs: &mut mpsc::UnboundedReceiver<Job>) -> Option<Job> {
+    /// Uses a connection until it fails or its login runs out. Gives back a request that it was too late to send.
+    async fn serve(
+        &self,
+        connection: Connection,
+        first: QueuedRequest,
+        requests: &mut mpsc::UnboundedReceiver<QueuedRequest>,
+    ) -> Option<QueuedRequest> {
         let Connection { stream, encoder, expires_at } = connection;
         let (reader, writer) = tokio::io::split(stream);
         let (sent, mut awaited) = mpsc::unbounded_channel();
         let outcome = tokio::try_join!(
-            self.write_requests(writer, encoder, expires_at, first, jobs, sent),
+            self.write_requests(writer, encoder, expires_at, first, requests, sent),
             self.read_answers(reader, &mut awaited),
         );
         outcome.map_or_else(
             |error| {
-                while let Ok(Awaited { reply, .. }) = awaited.try_recv() {
+                while let Ok(SentRequest { reply, .. }) = awaited.try_recv() {
                     let _ = reply.send(Err(error.clone()));
                 }
                 None
@@ -113,35 +120,35 @@ impl Line {
         mut writer: impl AsyncWrite + Unpin,
         mut encoder: Encoder,
         expires_at: Option<Instant>,
-        first: Job,
-        jobs: &mut mpsc::UnboundedReceiver<Job>,
-        sent: mpsc::UnboundedSender<Awaited>,
-    ) -> Result<Option<Job>> {
-        let mut job = first;
+        first: QueuedRequest,
+        requests: &mut mpsc::UnboundedReceiver<QueuedRequest>,
+        sent: mpsc::UnboundedSender<SentRequest>,
+    ) -> Result<Option<QueuedRequest>> {
+        let mut request = first;
         loop {
-            match (job.encode)(&mut encoder) {
-                Ok(_) if job.reply.is_closed() => {}
+            match (request.encode)(&mut encoder) {
+                Ok(_) if request.reply.is_closed() => {}
                 Ok(Encoded { frame, correlation_id, version }) => {
-                    let _ = sent.send(Awaited { correlation_id, version, reply: job.reply });
+                    let _ = sent.send(SentRequest { correlation_id, version, reply: request.reply });
                     writer.write_all(&frame).await.map_err(network)?;
                 }
-                Err(error) => drop(job.reply.send(Err(error))),
+                Err(error) => drop(request.reply.send(Err(error))),
             }
-            let Some(next) = jobs.recv().await else { return Ok(None) };
+            let Some(next) = requests.recv().await else { return Ok(None) };
             if self.throttled_until() > Instant::now() {
                 tokio::time::sleep_until(self.throttled_until()).await;
             }
             if expires_at.is_some_and(|expiry| expiry <= Instant::now()) {
                 return Ok(Some(next));
             }
-            job = next;
+            request = next;
         }
     }
 
     async fn read_answers(
         &self,
         reader: impl AsyncRead + Unpin,
-        awaited: &mut mpsc::UnboundedReceiver<Awaited>,
+        awaited: &mut mpsc::UnboundedReceiver<SentRequest>,
     ) -> Result<()> {
         let mut reader = BufReader::new(reader);
         loop {
@@ -151,10 +158,10 @@ impl Line {
                 // With nothing asked, all that a broker does is close a connection that it finds idle.
                 _ = reader.fill_buf() => return Err(closed()),
             };
-            let Some(Awaited { correlation_id, version, reply }) = next else { return Ok(()) };
+            let Some(SentRequest { correlation_id, version, reply }) = next else { return Ok(()) };
             let throttled = self.throttled_until().saturating_duration_since(Instant::now());
-            let patience = self.settings.request_timeout + self.settings.fetch_max_wait + throttled;
-            let answer = read_answer(&mut reader, correlation_id, MAX_ANSWER_BYTES, patience).await;
+            let timeout = self.settings.request_timeout + self.settings.fetch_max_wait + throttled;
+            let answer = read_answer(&mut reader, correlation_id, MAX_ANSWER_BYTES, timeout).await;
             let _ = reply.send(answer.clone().map(|frame| (frame, version)));
             answer?;
         }
@@ -170,11 +177,12 @@ impl Line {
 
     fn throttle(&self, throttle_ms: i32) {
         if let Ok(throttle_ms @ 1..) = u64::try_from(throttle_ms) {
-            self.throttled_until_ms.fetch_max(self.born.elapsed().as_millis() as u64 + throttle_ms, Ordering::Relaxed);
+            self.throttled_until_ms
+                .fetch_max(self.created_at.elapsed().as_millis() as u64 + throttle_ms, Ordering::Relaxed);
         }
     }
 
     fn throttled_until(&self) -> Instant {
-        self.born + Duration::from_millis(self.throttled_until_ms.load(Ordering::Relaxed))
+        self.created_at + Duration::from_millis(self.throttled_until_ms.load(Ordering::Relaxed))
     }
 }

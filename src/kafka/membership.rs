@@ -11,6 +11,7 @@ use rdkafka::{ClientContext, TopicPartitionList};
 use tokio::sync::watch;
 
 use super::Settings;
+use super::acl::{Needs, Operation, Resource};
 use crate::batch::TopicPartition;
 use crate::{At, Error, Result};
 
@@ -29,7 +30,7 @@ const CONFIG: [(&str, &str); 8] = [
 ];
 const POLL: Duration = Duration::from_millis(25);
 const POLL_WHILE_LEAVING: Duration = Duration::from_millis(1);
-/// A member whose joining or goodbye takes longer is left to time out.
+/// A member whose joining or leaving takes longer is left to time out.
 const LEAVING_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The partitions that are this member's.
@@ -39,26 +40,26 @@ pub(crate) type OwnedPartitions = BTreeSet<TopicPartition>;
 pub(crate) struct Membership {
     group: String,
     subscriptions: mpsc::Sender<Vec<Arc<str>>>,
-    share: watch::Receiver<Result<OwnedPartitions>>,
+    owned: watch::Receiver<Result<OwnedPartitions>>,
     has_joined: bool,
 }
 
 impl Membership {
-    /// Starts to join `group`, for a share of the topics' partitions.
+    /// Starts to join `group`, for some of the topics' partitions.
     pub fn join(settings: &Settings, group: &str, topics: &[Arc<str>]) -> Result<Self> {
         let mut config = settings.librdkafka()?;
         for (key, value) in CONFIG {
             config.set(key, value);
         }
-        let (announcer, share) = watch::channel(Ok(OwnedPartitions::new()));
+        let (listener, owned) = watch::channel(Ok(OwnedPartitions::new()));
         let consumer = config
             .set("group.id", group)
             .set_log_level(RDKafkaLogLevel::Emerg)
-            .create_with_context(Announcer(announcer))
+            .create_with_context(RebalanceListener(listener))
             .map_err(|cause| Error::failed(format_args!("cannot join the group {group}: {cause}")))?;
         let (subscriptions, wanted) = mpsc::channel();
-        std::thread::Builder::new().name("membership".into()).spawn(move || attend(&consumer, &wanted))?;
-        let membership = Self { group: group.to_owned(), subscriptions, share, has_joined: false };
+        std::thread::Builder::new().name("membership".into()).spawn(move || run_member(&consumer, &wanted))?;
+        let membership = Self { group: group.to_owned(), subscriptions, owned, has_joined: false };
         membership.subscribe(topics);
         Ok(membership)
     }
@@ -69,33 +70,34 @@ impl Membership {
         let _ = self.subscriptions.send(topics.to_vec());
     }
 
-    /// Waits for a rebalance, and gives the whole share after it, which may be empty or unchanged. Cancel-safe.
+    /// Waits for a rebalance, and gives all our partitions after it, which may be empty or unchanged. Cancel-safe.
     pub async fn next_share(&mut self) -> Result<OwnedPartitions> {
-        let open = self.share.changed().await.is_ok();
+        let open = self.owned.changed().await.is_ok();
         self.has_joined = true;
-        let share = self.share.borrow_and_update().clone();
-        share
-            .and_then(|share| if open { Ok(share) } else { Err(Error::failed("the membership ended")) })
-            .at(format_args!("group {}", self.group))
+        let owned = self.owned.borrow_and_update().clone();
+        owned
+            .and_then(|owned| if open { Ok(owned) } else { Err(Error::failed("the membership ended")) })
+            .at(Resource::Group(&self.group))
+            .needs(Operation::Read, Resource::Group(&self.group))
     }
 
     /// Leaves the group, so that the others take over at once.
     pub async fn leave(self) {
-        let Self { subscriptions, mut share, has_joined, .. } = self;
+        let Self { subscriptions, mut owned, has_joined, .. } = self;
         if !has_joined {
-            // A goodbye in the middle of joining can miss, and leave a member behind until its session ends.
-            let _ = tokio::time::timeout(LEAVING_TIMEOUT, share.changed()).await;
+            // Leaving in the middle of joining can fail, and leave a member behind until its session ends.
+            let _ = tokio::time::timeout(LEAVING_TIMEOUT, owned.changed()).await;
         }
         drop(subscriptions);
-        let gone = async { while share.changed().await.is_ok() {} };
+        let gone = async { while owned.changed().await.is_ok() {} };
         let _ = tokio::time::timeout(LEAVING_TIMEOUT, gone).await;
     }
 }
 
 /// Serves librdkafka's events until the [`Membership`] goes or the group refuses us, and then leaves.
-fn attend(consumer: &BaseConsumer<Announcer>, wanted: &mpsc::Receiver<Vec<Arc<str>>>) {
+fn run_member(consumer: &BaseConsumer<RebalanceListener>, wanted: &mpsc::Receiver<Vec<Arc<str>>>) {
     if let Err(error) = serve(consumer, wanted) {
-        consumer.context().0.send_modify(|share| *share = Err(error));
+        consumer.context().0.send_modify(|owned| *owned = Err(error));
     }
     if consumer.close_queue().is_ok() {
         while !consumer.closed() {
@@ -104,7 +106,7 @@ fn attend(consumer: &BaseConsumer<Announcer>, wanted: &mpsc::Receiver<Vec<Arc<st
     }
 }
 
-fn serve(consumer: &BaseConsumer<Announcer>, wanted: &mpsc::Receiver<Vec<Arc<str>>>) -> Result<()> {
+fn serve(consumer: &BaseConsumer<RebalanceListener>, wanted: &mpsc::Receiver<Vec<Arc<str>>>) -> Result<()> {
     loop {
         match wanted.try_recv() {
             Ok(topics) if topics.is_empty() => consumer.unsubscribe(),
@@ -115,34 +117,34 @@ fn serve(consumer: &BaseConsumer<Announcer>, wanted: &mpsc::Receiver<Vec<Arc<str
             Err(mpsc::TryRecvError::Disconnected) => return Ok(()),
         }
         if let Some(Err(error)) = consumer.poll(POLL) {
-            refusal(&error).map_or(Ok(()), Err)?;
+            lasting_error(&error).map_or(Ok(()), Err)?;
         }
     }
 }
 
 /// The error, if librdkafka's own retries cannot cure it.
-fn refusal(error: &KafkaError) -> Option<Error> {
+fn lasting_error(error: &KafkaError) -> Option<Error> {
     use RDKafkaErrorCode::*;
     match error {
         KafkaError::MessageConsumption(InconsistentGroupProtocol) => {
             Some(Error::failed("another kind of program is running in it").hint("stop that, or use another name"))
         }
+        // A topic that may not be read is left to the fetcher, which knows its name.
+        KafkaError::MessageConsumption(GroupAuthorizationFailed) => {
+            Some(kafka_protocol::ResponseError::GroupAuthorizationFailed.into())
+        }
         KafkaError::MessageConsumptionFatal(code)
-        | KafkaError::MessageConsumption(
-            code @ (GroupAuthorizationFailed
-            | TopicAuthorizationFailed
-            | InvalidGroupId
-            | InvalidSessionTimeout
-            | GroupMaxSizeReached),
-        ) => Some(Error::failed(code)),
+        | KafkaError::MessageConsumption(code @ (InvalidGroupId | InvalidSessionTimeout | GroupMaxSizeReached)) => {
+            Some(Error::failed(code))
+        }
         _ => None,
     }
 }
 
 /// Passes librdkafka's rebalances on.
-struct Announcer(watch::Sender<Result<OwnedPartitions>>);
+struct RebalanceListener(watch::Sender<Result<OwnedPartitions>>);
 
-impl ClientContext for Announcer {
+impl ClientContext for RebalanceListener {
     fn error(&self, error: KafkaError, reason: &str) {
         // Our own connections report an outage. Only librdkafka knows when it alone is turned away.
         if matches!(error.rdkafka_error_code(), Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL)) {
@@ -151,16 +153,16 @@ impl ClientContext for Announcer {
     }
 }
 
-impl ConsumerContext for Announcer {
+impl ConsumerContext for RebalanceListener {
     fn post_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
         if let Rebalance::Assign(added) = rebalance {
             // Should this fail, records are fetched and thrown away, which is only wasteful.
             let _ = consumer.pause(added);
         }
-        self.0.send_modify(|share| match (share, rebalance) {
-            (Ok(share), Rebalance::Assign(added)) => share.extend(partitions(added)),
-            (Ok(share), Rebalance::Revoke(taken)) => *share = &*share - &partitions(taken),
-            (Ok(share), Rebalance::Error(_)) => share.clear(),
+        self.0.send_modify(|owned| match (owned, rebalance) {
+            (Ok(owned), Rebalance::Assign(added)) => owned.extend(partitions(added)),
+            (Ok(owned), Rebalance::Revoke(taken)) => *owned = &*owned - &partitions(taken),
+            (Ok(owned), Rebalance::Error(_)) => owned.clear(),
             (Err(_), _) => {}
         });
     }

@@ -2,6 +2,7 @@
 
 mod acl;
 mod api;
+mod bounded;
 mod cluster;
 mod connection;
 mod coordinator;

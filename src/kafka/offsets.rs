@@ -16,6 +16,10 @@ use crate::{Error, ErrorKind, Result};
 
 api!(ListOffsetsRequest, 2..=7);
 
+// Kafka's replica ids for those who are no replica.
+const CONSUMER: i32 = -1;
+const DEBUGGING_REPLICA: i32 = -2;
+
 /// An offset for each partition.
 pub(crate) type Offsets = BTreeMap<TopicPartition, i64>;
 
@@ -27,6 +31,8 @@ pub(crate) enum OffsetSpec {
     StableEnd,
     /// The high watermark: open transactions lie before it.
     End,
+    /// The end of the leader's own log, with what is not replicated yet.
+    LogEnd,
     /// The first offset at or after a time. A partition with no such record is left out of the answer.
     Time(i64),
 }
@@ -115,7 +121,7 @@ impl Cluster {
     fn offsets_request(&self, partitions: &[&TopicPartition], spec: OffsetSpec) -> ListOffsetsRequest {
         let timestamp = match spec {
             OffsetSpec::Beginning => -2,
-            OffsetSpec::StableEnd | OffsetSpec::End => -1,
+            OffsetSpec::StableEnd | OffsetSpec::End | OffsetSpec::LogEnd => -1,
             OffsetSpec::Time(time_ms) => time_ms.max(0),
         };
         let asked = partitions.iter().map(|&partition| {
@@ -128,8 +134,8 @@ impl Cluster {
         let topics =
             by_topic(asked).map(|(name, asked)| ListOffsetsTopic::default().with_name(name).with_partitions(asked));
         ListOffsetsRequest::default()
-            .with_replica_id((-1).into())
-            .with_isolation_level((spec != OffsetSpec::End).into())
+            .with_replica_id(if spec == OffsetSpec::LogEnd { DEBUGGING_REPLICA } else { CONSUMER }.into())
+            .with_isolation_level((!matches!(spec, OffsetSpec::End | OffsetSpec::LogEnd)).into())
             .with_topics(topics.collect())
     }
 }

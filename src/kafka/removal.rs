@@ -8,10 +8,11 @@ use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, D
 use kafka_protocol::messages::{DeleteGroupsRequest, DeleteRecordsRequest, DeleteTopicsRequest};
 
 use super::Cluster;
+use super::acl::{Needs, Operation, Resource};
 use super::api::{api, by_topic, check, check_explained, text};
 use super::coordinator::{Coordinator, KeyType};
 use crate::batch::TopicPartition;
-use crate::{At, Error, Result};
+use crate::{At, Error, ErrorKind, Result};
 
 api!(DeleteRecordsRequest, 0..=2);
 api!(DeleteTopicsRequest, 1..=5);
@@ -29,11 +30,13 @@ impl Cluster {
             let topics = by_topic(entries)
                 .map(|(name, entries)| DeleteRecordsTopic::default().with_name(name).with_partitions(entries));
             let request = DeleteRecordsRequest::default().with_topics(topics.collect());
-            // The answer waits for the replicas, which would hold up a shared line.
+            // The answer waits for the replicas, which would hold up a shared connection.
             let response =
                 self.new_link(&leader).send(request.with_timeout_ms(self.settings().request_timeout_ms())).await?;
-            let mut answers = response.topics.iter().flat_map(|topic| &topic.partitions);
-            answers.try_for_each(|answer| check(answer.error_code))?;
+            for topic in response.topics {
+                let outcome = topic.partitions.iter().try_for_each(|answer| check(answer.error_code));
+                outcome.needs(Operation::Delete, Resource::Topic(&topic.name))?;
+            }
         }
         Ok(())
     }
@@ -46,11 +49,13 @@ impl Cluster {
         self.retrying(|| async {
             for result in self.ask_controller(request.clone()).await?.responses {
                 if result.error_code != ResponseError::UnknownTopicOrPartition.code() {
+                    let name = result.name.unwrap_or_default();
                     check_explained(result.error_code, result.error_message.as_ref())
-                        .at(format_args!("cannot delete the topic {}", result.name.unwrap_or_default().as_str()))?;
+                        .needs(Operation::Delete, Resource::Topic(&name))
+                        .at(format_args!("cannot delete the topic {}", name.as_str()))?;
                 }
             }
-            let lingering = Error::from(ResponseError::RequestTimedOut).at("waiting for the topics to go");
+            let lingering = Error::new(ErrorKind::NotYet, "the brokers still list the deleted topics");
             if self.refresh(Some(names)).await?.is_empty() { Ok(()) } else { Err(lingering) }
         })
         .await
@@ -64,6 +69,9 @@ impl Cluster {
             let codes = response.results.iter().map(|result| result.error_code);
             codes.filter(|code| *code != ResponseError::GroupIdNotFound.code()).try_for_each(check)
         });
-        deleted.await.at(format_args!("cannot delete the group {group}"))
+        deleted
+            .await
+            .needs(Operation::Delete, Resource::Group(group))
+            .at(format_args!("cannot delete the group {group}"))
     }
 }

@@ -1,7 +1,7 @@
 //! One transactional id's run of transactions, each of which commits records and group offsets together.
 //!
-//! Under these versions of the protocol, all of a run's transactions have the same epoch. A stray copy of a request
-//! can therefore act on a later one, so those that could do harm there are never sent again once they may be adrift.
+//! Under these versions of the protocol, all of a run's transactions have the same epoch. A delayed copy of a request
+//! can therefore act on a later one, so those that could do harm there are never sent again after getting no answer.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -16,9 +16,10 @@ use kafka_protocol::messages::{
     TxnOffsetCommitRequest,
 };
 
+use super::acl::{Needs, Operation, Resource};
 use super::api::{api, by_topic, check, text};
 use super::coordinator::{Coordinator, KeyType};
-use super::producer::Identity;
+use super::producer::ProducerIdentity;
 use super::{Cluster, Outgoing, Positions, Producer, ProducerOptions};
 use crate::batch::TopicPartition;
 use crate::{At, Error, Result};
@@ -31,17 +32,17 @@ api!(EndTxnRequest, 0..=3);
 /// How long a transaction that nobody takes over can hold readers up.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The holder of a transactional id. After any error it is spent: see [`is_in_doubt`].
+/// The holder of a transactional id. After any error it cannot be used again: see [`is_in_doubt`].
 #[derive(Debug)]
 pub(crate) struct Transactions {
     id: TransactionalId,
     group: GroupId,
-    identity: Identity,
+    identity: ProducerIdentity,
     producer: Producer,
     own_coordinator: Coordinator,
     group_coordinator: Coordinator,
     /// The partitions that the open transaction has written to.
-    enlisted: BTreeSet<TopicPartition>,
+    added: BTreeSet<TopicPartition>,
 }
 
 /// Whether the id must be started afresh, after which the group's offsets tell what was committed.
@@ -73,52 +74,55 @@ impl Transactions {
             .with_transactional_id(Some(text(id).into()))
             .with_transaction_timeout_ms(TIMEOUT.as_millis() as i32);
         let granted = own_coordinator.ask(request, |granted| check(granted.error_code).map(|()| granted));
-        let granted = granted.await.at(format_args!("transactional id {id}"))?;
+        let granted =
+            granted.await.at(Resource::TransactionalId(id)).needs(Operation::Write, Resource::TransactionalId(id))?;
         let (producer_id, epoch) = (granted.producer_id.0, granted.producer_epoch);
-        let identity = Identity { producer_id, epoch, transactional_id: Some(id.to_owned()) };
+        let identity = ProducerIdentity { producer_id, epoch, transactional_id: Some(id.to_owned()) };
         Ok(Self {
             id: text(id).into(),
             group: text(group).into(),
-            producer: Producer::start(cluster, ProducerOptions { identity: Some(identity.clone()), ..options }).await?,
+            producer: Producer::transactional(cluster, identity.clone(), options),
             identity,
             own_coordinator,
             group_coordinator: Coordinator::new(cluster, KeyType::Group, group),
-            enlisted: BTreeSet::new(),
+            added: BTreeSet::new(),
         })
     }
 
     /// Queues batches in the open transaction, and opens one if need be.
     pub async fn send(&mut self, batches: Vec<Outgoing>) -> Result<()> {
         let partitions = batches.iter().map(|outgoing| &outgoing.partition);
-        let new: BTreeSet<_> = partitions.filter(|partition| !self.enlisted.contains(partition)).cloned().collect();
+        let new: BTreeSet<_> = partitions.filter(|partition| !self.added.contains(partition)).cloned().collect();
         if !new.is_empty() {
-            self.enlist(new).await?;
+            self.add_partitions(new).await?;
         }
         self.producer.send(batches).await
     }
 
     /// Commits all that was sent, and these offsets of the group.
     pub async fn commit(&mut self, offsets: &Positions) -> Result<()> {
-        self.enlist_group().await?;
-        self.send_offsets(offsets).await.at("committing offsets")?;
+        self.add_group().await?;
+        let sent = self.send_offsets(offsets).await;
+        self.naming_acls(sent).at("committing offsets")?;
         self.producer.flush().await?;
         let request = EndTxnRequest::default()
             .with_transactional_id(self.id.clone())
             .with_producer_id(self.identity.producer_id.into())
             .with_producer_epoch(self.identity.epoch)
             .with_committed(true);
-        let ended = self.own_coordinator.ask_leaving_no_stray(request, |response| check(response.error_code));
-        ended.await.at("ending the transaction")?;
-        self.enlisted.clear();
+        let ended = self.own_coordinator.ask_unless_in_doubt(request, |response| check(response.error_code));
+        let ended = ended.await;
+        self.naming_acls(ended).at("ending the transaction")?;
+        self.added.clear();
         Ok(())
     }
 
     /// Fails if the id has another holder by now.
     pub async fn confirm(&mut self) -> Result<()> {
-        self.enlist_group().await
+        self.add_group().await
     }
 
-    async fn enlist(&mut self, partitions: BTreeSet<TopicPartition>) -> Result<()> {
+    async fn add_partitions(&mut self, partitions: BTreeSet<TopicPartition>) -> Result<()> {
         let topics = by_topic(partitions.iter().map(|partition| (partition, partition.index)))
             .map(|(name, indexes)| AddPartitionsToTxnTopic::default().with_name(name).with_partitions(indexes));
         let request = AddPartitionsToTxnRequest::default()
@@ -126,27 +130,36 @@ impl Transactions {
             .with_v3_and_below_producer_id(self.identity.producer_id.into())
             .with_v3_and_below_producer_epoch(self.identity.epoch)
             .with_v3_and_below_topics(topics.collect());
-        let enlisted = self.own_coordinator.ask(request, |response| {
+        let added = self.own_coordinator.ask(request, |response| {
             response.results_by_topic_v3_and_below.iter().try_for_each(|topic| {
                 // When one partition is refused, the others only say that they were not tried.
                 let codes = topic.results_by_partition.iter().map(|result| result.partition_error_code);
                 let mut causes = codes.filter(|code| *code != ResponseError::OperationNotAttempted.code());
-                causes.try_for_each(check).at(format_args!("writing to {}", topic.name.as_str()))
+                let outcome = causes.try_for_each(check).at(format_args!("writing to {}", topic.name.as_str()));
+                outcome.needs(Operation::Write, Resource::Topic(&topic.name))
             })
         });
-        enlisted.await?;
-        self.enlisted.extend(partitions);
+        let added = added.await;
+        self.naming_acls(added)?;
+        self.added.extend(partitions);
         Ok(())
     }
 
-    async fn enlist_group(&mut self) -> Result<()> {
+    async fn add_group(&mut self) -> Result<()> {
         let request = AddOffsetsToTxnRequest::default()
             .with_transactional_id(self.id.clone())
             .with_producer_id(self.identity.producer_id.into())
             .with_producer_epoch(self.identity.epoch)
             .with_group_id(self.group.clone());
-        let enlisted = self.own_coordinator.ask(request, |response| check(response.error_code));
-        enlisted.await.at(format_args!("group {}", self.group.as_str()))
+        let added = self.own_coordinator.ask(request, |response| check(response.error_code));
+        let added = added.await.at(Resource::Group(&self.group));
+        self.naming_acls(added)
+    }
+
+    /// Every request of a transaction needs the same of its id and its group.
+    fn naming_acls(&self, outcome: Result<()>) -> Result<()> {
+        let outcome = outcome.needs(Operation::Write, Resource::TransactionalId(&self.id));
+        outcome.needs(Operation::Read, Resource::Group(&self.group))
     }
 
     /// No member or generation is named: it is the transactional id that keeps a former owner out.
@@ -166,8 +179,11 @@ impl Transactions {
             .with_producer_id(self.identity.producer_id.into())
             .with_producer_epoch(self.identity.epoch)
             .with_topics(topics.collect());
-        let sent = self.group_coordinator.ask_leaving_no_stray(request, |response| {
-            response.topics.iter().flat_map(|topic| &topic.partitions).try_for_each(|answer| check(answer.error_code))
+        let sent = self.group_coordinator.ask_unless_in_doubt(request, |response| {
+            response.topics.iter().try_for_each(|topic| {
+                let outcome = topic.partitions.iter().try_for_each(|answer| check(answer.error_code));
+                outcome.needs(Operation::Read, Resource::Topic(&topic.name))
+            })
         });
         sent.await
     }

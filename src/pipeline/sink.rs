@@ -57,7 +57,7 @@ impl Sink {
         let kind = match destination {
             Destination::Topic(cluster, name, creation) => {
                 let targets = Target::inspect(cluster, vec![(name.as_str().into(), creation.clone())]).await?;
-                let mut sink = TopicSink::open(cluster, targets, timestamps, counters, |_| Ok(())).await?;
+                let mut sink = TopicSink::open(cluster, targets, timestamps, false, counters, |_| Ok(())).await?;
                 sink.checks_times = timestamps == Timestamps::Original;
                 SinkKind::Topics(sink)
             }
@@ -69,17 +69,18 @@ impl Sink {
     }
 
     /// For a caller that has checked its targets. `routes` names each source topic's place among them. `check` hears of
-    /// each acknowledgement, and may stop the sink.
+    /// each acknowledgement, and may stop the sink. A `sole_writer` expects nobody else to write to the targets.
     pub(crate) async fn of_targets(
         cluster: &Cluster,
         targets: Vec<Target>,
         routes: impl IntoIterator<Item = (String, usize)>,
         timestamps: Timestamps,
+        sole_writer: bool,
         job: &Job,
         check: impl FnMut(&Ack<'_>) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         let target_of = routes.into_iter().collect();
-        let sink = TopicSink::open(cluster, targets, timestamps, Arc::clone(&job.counters), check).await?;
+        let sink = TopicSink::open(cluster, targets, timestamps, sole_writer, Arc::clone(&job.counters), check).await?;
         Ok(Self::new(SinkKind::Topics(sink), target_of, job))
     }
 

@@ -45,6 +45,7 @@ impl TopicSink {
         cluster: &Cluster,
         mut targets: Vec<Target>,
         timestamps: Timestamps,
+        sole_writer: bool,
         counters: Arc<Counters>,
         mut check: impl FnMut(&Ack<'_>) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
@@ -57,10 +58,12 @@ impl TopicSink {
             check(&ack)
         });
         let stamp_on_send = timestamps == Timestamps::Now;
-        let options = ProducerOptions { stamp_on_send, on_ack: Some(on_ack), ..ProducerOptions::default() };
+        let options =
+            ProducerOptions { stamp_on_send, sole_writer, on_ack: Some(on_ack), ..ProducerOptions::default() };
         let counts = targets.iter().map(|target| target.partitions.max(1) as usize);
+        let partitions = targets.iter().flat_map(|target| (0..target.partitions).map(|index| target.partition(index)));
         Ok(Self {
-            producer: Producer::start(cluster, options).await?,
+            producer: Producer::start(cluster, &partitions.collect::<Vec<_>>(), options).await?,
             requirements: targets.iter().map(|target| target.requirements(cluster.settings(), timestamps)).collect(),
             first_slots: counts.scan(0, |next, count| Some(std::mem::replace(next, *next + count))).collect(),
             targets,

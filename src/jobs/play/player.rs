@@ -44,9 +44,10 @@ impl Replay {
         let expected = records_per_run.saturating_mul(runs).min(max_records);
         job.counters.expect_records(Some(expected).filter(|expected| *expected < u64::MAX));
         let routes = self.routes().map(|(topic, _)| topic.description.name.clone()).zip(self.target_of_topic.clone());
-        let sink = Sink::of_targets(&self.cluster, self.targets.clone(), routes, options.timestamps, job, move |ack| {
-            lag::check(ack.due.map(Into::into), max_lag)
-        });
+        let sink =
+            Sink::of_targets(&self.cluster, self.targets.clone(), routes, options.timestamps, false, job, move |ack| {
+                lag::check(ack.due.map(Into::into), max_lag)
+            });
         let sink = sink.await?;
         // A limit picks the same records at every speed: the earliest.
         let by_batch =

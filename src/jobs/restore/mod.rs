@@ -98,7 +98,7 @@ impl Restoration {
         let check = move |ack: &Ack<'_>| check_offset(ack, &mut expected_offsets);
         let targets = self.topics.iter().map(|topic| topic.target.clone()).collect();
         let routes = self.topics.iter().map(|topic| topic.source.clone()).zip(0..);
-        let mut sink = Sink::of_targets(&self.cluster, targets, routes, Timestamps::Original, job, check).await?;
+        let mut sink = Sink::of_targets(&self.cluster, targets, routes, Timestamps::Original, true, job, check).await?;
         sink.copy(Source::interleaved(&self.progress.remaining, None, job), Ok).await
     }
 }

@@ -11,7 +11,7 @@ use super::Connection;
 use crate::kafka::Settings;
 use crate::kafka::api::{self, Api};
 use crate::kafka::settings::Login;
-use crate::{Error, Result};
+use crate::{Error, Parameter, Result};
 
 /// The rest of a session is for the requests that are still in flight.
 const USABLE_SHARE_OF_SESSION: f64 = 0.75;
@@ -52,14 +52,15 @@ impl Connection {
         Ok(())
     }
 
-    /// Finds out whether first contact failed for want of a login: a listener that wants one just hangs up.
+    /// Finds out whether first contact failed because there was no login: a listener that wants one just hangs up.
     pub async fn missing_login(settings: &Settings) -> Option<Error> {
         let address = settings.bootstrap_servers.first().filter(|_| settings.login.is_none())?;
         let offer = Self::open(address, settings).await.ok()?.propose("PLAIN", settings).await.ok()?;
         let protocol = if settings.tls.is_some() { "SASL_SSL" } else { "SASL_PLAINTEXT" };
         (!offer.mechanisms.is_empty()).then(|| {
             Error::failed(format_args!("{address}: this port needs a SASL login ({})", offered(&offer)))
-                .hint(format_args!("give --security-protocol {protocol}, a mechanism, a user name and a password"))
+                .hint_with(format_args!("choose {protocol}"), Parameter::SecurityProtocol)
+                .hint("give a mechanism, a user name and a password")
         })
     }
 
@@ -74,9 +75,8 @@ fn check_offer(offer: &SaslHandshakeResponse, mechanism: &str) -> Result<()> {
             "the broker does not support the SASL mechanism {mechanism}; it has {}",
             offered(offer)
         ))),
-        Some(ResponseError::IllegalSaslState) => {
-            Err(Error::failed("this port takes no SASL login").hint("use --security-protocol PLAINTEXT or SSL"))
-        }
+        Some(ResponseError::IllegalSaslState) => Err(Error::failed("this port takes no SASL login")
+            .hint_with("choose PLAINTEXT or SSL", Parameter::SecurityProtocol)),
         _ => api::check(offer.error_code),
     }
 }

@@ -5,31 +5,30 @@ mod tls;
 
 use std::fmt::Display;
 use std::io;
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use kafka_protocol::messages::ApiVersionsRequest;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, lookup_host};
 use tokio::time::{Instant, timeout};
 
 use super::Settings;
 use super::api::{self, Api, Encoder, not_kafka};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Parameter, Result};
 
 /// Far more than any answer of the handshake needs, and far less than another protocol's first bytes spell.
 const MAX_HANDSHAKE_BYTES: usize = 64 << 10;
+/// How long one of a name's addresses may stay silent before the next is tried as well (RFC 8305).
+const NEXT_ADDRESS_AFTER: Duration = Duration::from_millis(250);
 
 impl Api for ApiVersionsRequest {
     // Newer versions add nothing that we use, and not every broker refuses them in a readable way.
     const USED: RangeInclusive<i16> = 2..=2;
-
-    /// This is the first that we hear from whatever listens at an address. A count follows the id and the error code.
-    fn is_plausible(frame: &[u8]) -> bool {
-        let count = frame.get(6..).and_then(<[u8]>::first_chunk).map(|count| u32::from_be_bytes(*count));
-        count.is_some_and(|count| count as usize <= frame.len())
-    }
 }
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -54,7 +53,7 @@ impl Connection {
         if let Some(simulated) = crate::simulation::connect(address, &settings.client_id) {
             return Ok(Box::new(simulated.map_err(network)?));
         }
-        let socket = TcpStream::connect(address).await.map_err(network)?;
+        let socket = connect_to_any(lookup_host(address).await.map_err(network)?).await.map_err(network)?;
         socket.set_nodelay(true).map_err(network)?;
         Ok(match &settings.tls {
             Some(tls) => Box::new(tls::start(socket, address, tls).await?),
@@ -84,37 +83,52 @@ impl Connection {
     }
 }
 
+async fn connect_to_any(mut addresses: impl Iterator<Item = SocketAddr>) -> io::Result<TcpStream> {
+    let (mut attempts, mut failure) = (FuturesUnordered::new(), io::Error::other("the name has no address"));
+    loop {
+        attempts.extend(addresses.next().map(TcpStream::connect));
+        match timeout(NEXT_ADDRESS_AFTER, attempts.next()).await {
+            Ok(Some(Ok(socket))) => return Ok(socket),
+            Ok(Some(Err(error))) => failure = error,
+            Ok(None) => return Err(failure),
+            Err(_) => {}
+        }
+    }
+}
+
 /// Reads the answer to one request. Only silence times out, so that a slow link can carry a large answer.
 pub(super) async fn read_answer(
     stream: &mut (impl AsyncRead + Unpin),
     correlation_id: i32,
     limit_bytes: usize,
-    patience: Duration,
+    limit: Duration,
 ) -> Result<Bytes> {
-    let size = within(patience, stream.read_u32()).await?;
+    let size = within(limit, stream.read_u32()).await?;
     if tls::is_alert(size) {
-        return Err(Error::failed("this port expects TLS").hint("use --security-protocol SSL or SASL_SSL"));
+        return Err(
+            Error::failed("this port expects TLS").hint_with("choose SSL or SASL_SSL", Parameter::SecurityProtocol)
+        );
     }
     let size = size as usize;
-    if !(4..=limit_bytes).contains(&size) || within(patience, stream.read_i32()).await? != correlation_id {
+    if !(4..=limit_bytes).contains(&size) || within(limit, stream.read_i32()).await? != correlation_id {
         return Err(not_kafka());
     }
     let mut frame = Vec::with_capacity(size);
     frame.extend_from_slice(&correlation_id.to_be_bytes());
     let mut rest = stream.take(size as u64 - 4);
     while frame.len() < size {
-        if within(patience, rest.read_buf(&mut frame)).await? == 0 {
+        if within(limit, rest.read_buf(&mut frame)).await? == 0 {
             return Err(closed());
         }
     }
     Ok(frame.into())
 }
 
-async fn within<T>(patience: Duration, read: impl Future<Output = io::Result<T>>) -> Result<T> {
-    match timeout(patience, read).await {
+async fn within<T>(limit: Duration, read: impl Future<Output = io::Result<T>>) -> Result<T> {
+    match timeout(limit, read).await {
         Ok(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Err(closed()),
         Ok(outcome) => outcome.map_err(tls::broken),
-        Err(_) => Err(silent_for(patience)),
+        Err(_) => Err(silent_for(limit)),
     }
 }
 
@@ -126,6 +140,31 @@ pub(super) fn closed() -> Error {
     network("the other side closed the connection")
 }
 
-fn silent_for(patience: Duration) -> Error {
-    network(format_args!("no answer within {patience:.0?}"))
+fn silent_for(limit: Duration) -> Error {
+    network(format_args!("no answer within {limit:.0?}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::{TcpListener, TcpSocket};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_silent_address_does_not_hide_the_next() {
+        let silent = TcpSocket::new_v4().unwrap();
+        silent.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let (silent, live) = (silent.listen(1).unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let addresses = [&silent, &live].map(|listener| listener.local_addr().unwrap());
+        // Once its backlog is full, the first listener ignores new connections.
+        let mut backlog = Vec::new();
+        loop {
+            let socket =
+                timeout(Duration::from_secs(60), connect_to_any(addresses.into_iter())).await.unwrap().unwrap();
+            if socket.peer_addr().unwrap() == addresses[1] {
+                break;
+            }
+            backlog.push(socket);
+        }
+    }
 }

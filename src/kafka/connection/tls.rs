@@ -10,7 +10,7 @@ use tokio_openssl::SslStream;
 
 use super::network;
 use crate::kafka::settings::Tls;
-use crate::{Error, Result};
+use crate::{Error, Parameter, Result};
 
 // OpenSSL's codes, from x509_vfy.h and sslerr.h.
 const NAME_MISMATCHES: [i32; 2] = [62, 64];
@@ -23,7 +23,7 @@ const CERTIFICATE_ALERTS: [i32; 8] = [42, 43, 44, 45, 46, 48, 49, 116];
 const MISMATCH_ALERTS: [i32; 3] = [40, 70, 71];
 const NOT_TLS: [i32; 2] = [198, 267];
 
-const IF_NOT_TLS: &str = "if that port does not speak TLS, use --security-protocol PLAINTEXT or SASL_PLAINTEXT";
+const IF_NOT_TLS: &str = "if that port does not speak TLS, choose PLAINTEXT or SASL_PLAINTEXT";
 
 pub(super) async fn start(socket: TcpStream, address: &str, tls: &Tls) -> Result<SslStream<TcpStream>> {
     let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
@@ -32,10 +32,11 @@ pub(super) async fn start(socket: TcpStream, address: &str, tls: &Tls) -> Result
     Err(match reason(&error) {
         Some((VERIFY_FAILED, _)) => distrusted(stream.ssl().verify_result(), host),
         // A plain listener hangs up on TLS, but so does a broker that is restarting.
-        None | Some((UNEXPECTED_EOF, _)) => {
-            network("the other side closed the connection during the TLS handshake").hint(IF_NOT_TLS)
+        None | Some((UNEXPECTED_EOF, _)) => network("the other side closed the connection during the TLS handshake")
+            .hint_with(IF_NOT_TLS, Parameter::SecurityProtocol),
+        Some((code, _)) if NOT_TLS.contains(&code) => {
+            Error::failed("the answer is not TLS").hint_with(IF_NOT_TLS, Parameter::SecurityProtocol)
         }
-        Some((code, _)) if NOT_TLS.contains(&code) => Error::failed("the answer is not TLS").hint(IF_NOT_TLS),
         Some((_, text)) => refusal(&error).unwrap_or_else(|| network(format_args!("TLS handshake failed: {text}"))),
     })
 }

@@ -10,6 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 use uuid::Uuid;
 
+pub(super) use self::request::read_log;
 use self::request::{Answers, FetchPosition, Fetched};
 use super::Cluster;
 use super::acl::{Needs, Operation, Resource};

@@ -10,7 +10,7 @@ use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use uuid::Uuid;
 
 use super::committed::read_committed;
-use crate::batch::{Chunk, Loss, LossCause, TopicPartition};
+use crate::batch::{Batch, Chunk, Loss, LossCause, TopicPartition};
 use crate::kafka::api::{Api, check_read, text};
 use crate::kafka::link::Link;
 use crate::kafka::metadata::NO_EPOCH;
@@ -19,6 +19,7 @@ use crate::{Error, ErrorKind, Result};
 
 const FIRST_WITH_LAST_EPOCH: i16 = 12;
 const LAST_WITH_TOPIC_NAMES: i16 = 12;
+const LOG_READ_BYTES: usize = 1 << 20;
 
 impl Api for FetchRequest {
     const USED: RangeInclusive<i16> = 10..=13;
@@ -82,6 +83,24 @@ pub(super) async fn fetch(cluster: Cluster, link: Link, positions: Vec<FetchPosi
         answers.push((position, answer));
     }
     answers
+}
+
+/// Asks once for the next batches as they lie in the log, committed or not. There must be some.
+pub(in crate::kafka) async fn read_log(
+    cluster: &Cluster,
+    partition: &TopicPartition,
+    offset: i64,
+) -> Result<Vec<Batch>> {
+    let topic_id = cluster.known_topic_id(&partition.topic).flatten();
+    let asked = [FetchPosition { partition: partition.clone(), generation: 0, topic_id, offset, last_epoch: None }];
+    let request = request(&asked, cluster, LOG_READ_BYTES).with_isolation_level(0).with_max_wait_ms(0);
+    let response = cluster.link(&cluster.leader(partition)?).send(request).await?;
+    let data = by_partition(response, &asked)?.remove(partition).unwrap_or_default();
+    check_read(data.error_code)?;
+    let mut log = data.records.unwrap_or_default();
+    let batches = std::iter::from_fn(|| Batch::split_from(&mut log).transpose()).collect::<Result<Vec<_>>>()?;
+    let advances = batches.last().is_some_and(|batch| batch.offsets().end > offset);
+    if advances { Ok(batches) } else { Err(Error::new(ErrorKind::NotYet, "the broker sent no records")) }
 }
 
 fn request(positions: &[FetchPosition], cluster: &Cluster, max_bytes: usize) -> FetchRequest {

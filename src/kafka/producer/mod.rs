@@ -1,143 +1,128 @@
 //! Writes whole batches exactly once and in order, to many partitions on many brokers.
 
-mod driver;
 mod queue;
+mod recovery;
+mod sender;
+mod types;
 
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::fmt;
 
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::InitProducerIdRequest;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::{mpsc, oneshot};
 
-use self::driver::Driver;
-use super::Cluster;
+use self::sender::{Command, Sender};
+pub(super) use self::types::ProducerIdentity;
+pub(crate) use self::types::{Ack, OnAck, Outgoing, ProducerOptions};
+use super::acl::{Operation, Resource, missing};
 use super::api::{api, check};
-use crate::batch::{Batch, TopicPartition};
-use crate::{At, Error, Result};
+use super::{Cluster, OffsetSpec, Offsets};
+use crate::batch::TopicPartition;
+use crate::budget::Budget;
+use crate::{Error, Result};
 
 api!(InitProducerIdRequest, 0..=4);
 
-/// What may be waiting or unacknowledged at once. One larger consignment is let through alone.
+/// What may be waiting or unacknowledged at once. One larger send is let through alone.
 const BUDGET_BYTES: u32 = 32 << 20;
 /// What a batch costs in bookkeeping, so that tiny ones cannot outgrow the budget.
 const BOOKKEEPING_BYTES: usize = 256;
 
-/// Who the brokers take a producer for.
-#[derive(Clone, Debug)]
-pub(crate) struct Identity {
-    pub producer_id: i64,
-    pub epoch: i16,
-    /// With one, every batch belongs to a transaction that the caller opens and ends.
-    pub transactional_id: Option<String>,
-}
-
-/// A batch on its way. It must have no gaps in its offsets: see `batch::fit`.
-#[derive(Debug)]
-pub(crate) struct Outgoing {
-    pub partition: TopicPartition,
-    pub batch: Batch,
-    /// How large merging may make it.
-    pub max_batch_bytes: usize,
-    /// When it should arrive. This is only handed back, with its acknowledgement.
-    pub due: Option<Instant>,
-}
-
-/// Word that an [`Outgoing`] is stored. A partition's acknowledgements come in order.
-#[derive(Debug)]
-pub(crate) struct Ack<'a> {
-    pub partition: &'a TopicPartition,
-    /// Its first record's offset, unless the broker only said that it had the batch already.
-    pub offset: Option<i64>,
-    pub records: u32,
-    pub bytes: usize,
-    pub due: Option<Instant>,
-}
-
-/// Batches that were handed in together, and their share of the budget.
-type Consignment = (Vec<Outgoing>, OwnedSemaphorePermit);
-
-/// Hears of every acknowledgement. An error stops the producer.
-pub(crate) type OnAck = Box<dyn FnMut(Ack<'_>) -> Result<()> + Send>;
-
-#[derive(Default)]
-pub(crate) struct ProducerOptions {
-    /// Without one, the producer gets an idempotent identity of its own.
-    pub identity: Option<Identity>,
-    /// Moves each batch's times to the moment that it first goes out.
-    pub stamp_on_send: bool,
-    /// For one of many producers, which together would otherwise open too many connections.
-    pub shares_connections: bool,
-    pub on_ack: Option<OnAck>,
-}
-
 /// Dropping it abandons what is not yet acknowledged.
-#[derive(Debug)]
 pub(crate) struct Producer {
-    inbox: mpsc::UnboundedSender<Consignment>,
-    shared: Arc<Shared>,
-}
-
-#[derive(Debug)]
-struct Shared {
-    budget: Arc<Semaphore>,
-    failure: OnceLock<Error>,
-    failed: CancellationToken,
+    commands: mpsc::UnboundedSender<Command>,
+    budget: Budget,
+    /// Why the sender's task has ended. While this handle lives, that is always a failure.
+    ended: Shared<BoxFuture<'static, Error>>,
 }
 
 impl Producer {
-    /// Starts a producer for topics that the cluster has described.
-    pub async fn start(cluster: &Cluster, mut options: ProducerOptions) -> Result<Self> {
-        let identity = match options.identity.take() {
-            Some(identity) => identity,
-            None => cluster.retrying(|| new_identity(cluster)).await.at("asking for a producer id")?,
-        };
-        let budget = Arc::new(Semaphore::new(BUDGET_BYTES as usize));
-        let shared = Arc::new(Shared { budget, failure: OnceLock::new(), failed: CancellationToken::new() });
-        let (inbox, outgoing) = mpsc::unbounded_channel();
-        let (mut driver, watchers) = (Driver::new(cluster.clone(), identity, options), Arc::clone(&shared));
-        tokio::spawn(async move {
-            // The driver must outlive this, or its permits would come back as if their batches were stored.
-            if let Err(error) = driver.run(outgoing).await {
-                let _ = watchers.failure.set(error);
+    /// Starts an idempotent producer for these partitions, whose topics the cluster has described.
+    pub async fn start(cluster: &Cluster, partitions: &[TopicPartition], options: ProducerOptions) -> Result<Self> {
+        let identity = cluster.retrying(|| new_identity(cluster)).await.map_err(|error| match partitions.first() {
+            Some(partition) if error.is(ResponseError::ClusterAuthorizationFailed) => {
+                missing(Operation::Write, Resource::Topic(&partition.topic))
+                    .hint("before Kafka 2.8, it also needs IdempotentWrite on the cluster")
             }
-            watchers.budget.close();
-            watchers.failed.cancel();
+            _ => error.at("asking for a producer id"),
+        })?;
+        // Where to start looking for a first batch whose answer is lost. The brokers recognise freshly stamped ones.
+        let watched = if options.stamp_on_send { &[] } else { partitions };
+        let (ends, failures) = cluster.offsets_where_possible(watched, OffsetSpec::End).await?;
+        match failures.into_values().next() {
+            Some(failure) if ends.is_empty() => Err(failure),
+            _ => Ok(Self::spawn(cluster, identity, options, ends)),
+        }
+    }
+
+    /// Starts a producer whose every batch belongs to a transaction that the caller opens and ends.
+    pub(super) fn transactional(cluster: &Cluster, identity: ProducerIdentity, options: ProducerOptions) -> Self {
+        Self::spawn(cluster, identity, options, Offsets::new())
+    }
+
+    fn spawn(cluster: &Cluster, identity: ProducerIdentity, options: ProducerOptions, ends: Offsets) -> Self {
+        let (commands, received) = mpsc::unbounded_channel();
+        let task = tokio::spawn(Sender::new(cluster.clone(), identity, options, ends).run(received));
+        let ended = task.map(|outcome| match outcome {
+            Ok(outcome) => outcome.err().unwrap_or_else(|| Error::failed("the producer has stopped")),
+            Err(panic) => Error::from(panic).at("the producer"),
         });
-        Ok(Self { inbox, shared })
+        Self { commands, budget: Budget::new(BUDGET_BYTES), ended: ended.boxed().shared() }
     }
 
     /// Queues batches, waiting while the budget is spent. Taking many at once saves a wake-up for each.
     pub async fn send(&self, batches: Vec<Outgoing>) -> Result<()> {
-        let cost: usize = batches.iter().map(|outgoing| outgoing.batch.size() + BOOKKEEPING_BYTES).sum();
-        let share = Arc::clone(&self.shared.budget).acquire_many_owned(cost.min(BUDGET_BYTES as usize) as u32);
-        let share = share.await.map_err(|_| self.failure())?;
-        self.inbox.send((batches, share)).map_err(|_| self.failure())
+        let cost = batches.iter().map(|outgoing| outgoing.batch.size() + BOOKKEEPING_BYTES).sum();
+        let command = Command::Send(batches, self.budget.reserve(cost).await);
+        if self.commands.send(command).is_err() { Err(self.failed().await) } else { Ok(()) }
     }
 
     /// Waits until all that was queued is acknowledged.
     pub async fn flush(&self) -> Result<()> {
-        let everything = self.shared.budget.acquire_many(BUDGET_BYTES).await;
-        match everything {
-            Ok(_) if self.shared.failure.get().is_none() => Ok(()),
-            _ => Err(self.failure()),
-        }
+        // The budget also comes back when the task fails or panics, so only its reply proves success.
+        let _everything = self.budget.reserve(usize::MAX).await;
+        let (reply, replied) = oneshot::channel();
+        let is_alive = self.commands.send(Command::Ping(reply)).is_ok() && replied.await.is_ok();
+        if is_alive { Ok(()) } else { Err(self.failed().await) }
     }
 
     /// Waits for the producer to fail, which it may never do.
     pub async fn failed(&self) -> Error {
-        self.shared.failed.cancelled().await;
-        self.failure()
-    }
-
-    fn failure(&self) -> Error {
-        self.shared.failure.get().cloned().unwrap_or_else(|| Error::failed("the producer has stopped"))
+        self.ended.clone().await
     }
 }
 
-async fn new_identity(cluster: &Cluster) -> Result<Identity> {
+impl fmt::Debug for Producer {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Producer").finish_non_exhaustive()
+    }
+}
+
+async fn new_identity(cluster: &Cluster) -> Result<ProducerIdentity> {
     let request = InitProducerIdRequest::default().with_transactional_id(None).with_transaction_timeout_ms(i32::MAX);
     let granted = cluster.ask_any(request).await?;
     check(granted.error_code)?;
-    Ok(Identity { producer_id: granted.producer_id.0, epoch: granted.producer_epoch, transactional_id: None })
+    Ok(ProducerIdentity { producer_id: granted.producer_id.0, epoch: granted.producer_epoch, transactional_id: None })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::batch::Codec;
+    use crate::batch::testing::numbered_batch;
+    use crate::kafka::EmbeddedCluster;
+
+    #[tokio::test]
+    async fn a_panic_in_the_task_fails_the_flush() {
+        let embedded = EmbeddedCluster::start(&[("t", 1)]).unwrap();
+        let cluster = embedded.connect().await.unwrap();
+        let partitions: Vec<_> = cluster.topic("t").await.unwrap().partitions().collect();
+        let options = ProducerOptions { on_ack: Some(Box::new(|_| panic!("on purpose"))), ..Default::default() };
+        let producer = Producer::start(&cluster, &partitions, options).await.unwrap();
+        let (partition, batch) = (partitions[0].clone(), numbered_batch(0..2, Codec::None));
+        producer.send(vec![Outgoing { partition, batch, max_batch_bytes: 0, due: None }]).await.unwrap();
+        assert!(producer.flush().await.unwrap_err().to_string().contains("on purpose"));
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use url::Url;
 
-use super::keys::{Entry, Keys};
+use super::keys::{Keys, Property};
 use super::security::Protocol;
 use crate::{Error, Result};
 
@@ -32,7 +32,7 @@ pub(super) fn take(keys: &mut Keys, protocol: Option<Protocol>) -> Result<Vec<St
     Ok(brokers.into_iter().map(|broker| broker.address).collect())
 }
 
-pub(super) fn require_same(one: &Entry, other: &Entry) -> Result<()> {
+pub(super) fn require_same(one: &Property, other: &Property) -> Result<()> {
     let addresses =
         |entry| -> Result<BTreeSet<String>> { Ok(parse(entry)?.into_iter().map(|broker| broker.address).collect()) };
     let (ours, theirs) = (addresses(one)?, addresses(other)?);
@@ -47,7 +47,7 @@ pub(super) fn require_same(one: &Entry, other: &Entry) -> Result<()> {
     )))
 }
 
-fn parse(entry: &Entry) -> Result<Vec<Broker<'_>>> {
+fn parse(entry: &Property) -> Result<Vec<Broker<'_>>> {
     let words = entry.value.split([',', ' ', '\t']).filter(|word| !word.is_empty());
     let brokers: Option<Vec<Broker>> = words.map(parse_one).collect();
     let brokers = brokers.filter(|brokers| !brokers.is_empty());

@@ -3,7 +3,7 @@
 use std::iter::Peekable;
 use std::str::Chars;
 
-use super::keys::Entry;
+use super::keys::Property;
 use crate::Result;
 
 const SHAPE: &str = r#"expected MODULE required username="..." password="...";"#;
@@ -17,7 +17,7 @@ enum Token {
 }
 
 /// The value of the login module's option `name`.
-pub(super) fn option(entry: &Entry, name: &str) -> Result<String> {
+pub(super) fn option(entry: &Property, name: &str) -> Result<String> {
     let options = parse(&entry.value).map_err(|reason| entry.refuse(reason))?;
     let find = |name: &str| options.iter().rfind(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value);
     if find("tokenauth").is_some_and(|value| value.eq_ignore_ascii_case("true")) {

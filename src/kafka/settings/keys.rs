@@ -8,14 +8,14 @@ use crate::{Error, Result};
 
 /// One key and value, and where they were written.
 #[derive(Clone)]
-pub(super) struct Entry {
+pub(super) struct Property {
     pub place: String,
     pub key: String,
     pub value: String,
     pub typed: bool,
 }
 
-impl Entry {
+impl Property {
     /// Whether the key is one of `names`. librdkafka lets `topic.` stand before some.
     pub fn is(&self, names: &[&str]) -> bool {
         names.contains(&self.key.strip_prefix("topic.").unwrap_or(&self.key))
@@ -64,7 +64,7 @@ impl Entry {
 
 /// The entries that nothing has taken yet, weakest first.
 pub(super) struct Keys<'a> {
-    entries: Vec<&'a Entry>,
+    entries: Vec<&'a Property>,
 }
 
 impl<'a> Keys<'a> {
@@ -83,25 +83,25 @@ impl<'a> Keys<'a> {
     }
 
     /// The strongest entry under any of `names`, unless it is empty: an empty value unsets weaker ones.
-    pub fn peek(&self, names: &[&str]) -> Option<&'a Entry> {
+    pub fn peek(&self, names: &[&str]) -> Option<&'a Property> {
         self.strongest(names).filter(|entry| !entry.value.is_empty())
     }
 
     /// Like [`Self::peek`], and marks `names` as understood.
-    pub fn take(&mut self, names: &[&str]) -> Option<&'a Entry> {
+    pub fn take(&mut self, names: &[&str]) -> Option<&'a Property> {
         self.take_even_empty(names).filter(|entry| !entry.value.is_empty())
     }
 
     /// Like [`Self::take`], for keys whose empty value has a meaning, or is a mistake.
-    pub fn take_even_empty(&mut self, names: &[&str]) -> Option<&'a Entry> {
+    pub fn take_even_empty(&mut self, names: &[&str]) -> Option<&'a Property> {
         let strongest = self.strongest(names);
         self.entries.retain(|entry| !entry.is(names));
         strongest
     }
 
     /// Takes every key that `wanted` picks, and gives the strongest that is still set.
-    pub fn take_all(&mut self, wanted: impl Fn(&str) -> bool) -> Option<&'a Entry> {
-        let taken: Vec<&Entry> = self.entries.extract_if(.., |entry| wanted(&entry.key)).collect();
+    pub fn take_all(&mut self, wanted: impl Fn(&str) -> bool) -> Option<&'a Property> {
+        let taken: Vec<&Property> = self.entries.extract_if(.., |entry| wanted(&entry.key)).collect();
         let mut seen = HashSet::new();
         taken.into_iter().rev().find(|entry| seen.insert(&entry.key) && !entry.value.is_empty())
     }
@@ -112,11 +112,11 @@ impl<'a> Keys<'a> {
         }
     }
 
-    fn strongest(&self, names: &[&str]) -> Option<&'a Entry> {
+    fn strongest(&self, names: &[&str]) -> Option<&'a Property> {
         self.entries.iter().copied().rfind(|entry| entry.is(names))
     }
 
-    fn remaining(&self) -> impl Iterator<Item = &'a Entry> {
+    fn remaining(&self) -> impl Iterator<Item = &'a Property> {
         self.entries.iter().copied()
     }
 }

@@ -1,31 +1,32 @@
 //! One source of settings: a file in Java's or kcat's syntax, the flags or the environment.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+use encoding_rs::{Encoding, UTF_8};
 use java_properties::{LineContent, PropertiesIter};
 
-use super::keys::Entry;
+use super::keys::Property;
 use super::{brokers, security};
-use crate::{At, Error, Result};
+use crate::{At, Error, Parameter, Result};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Keys and values in the order written, each with the place that it came from. Of a repeated key, the last counts.
 #[derive(Clone, Default)]
 pub struct Layer {
-    pub(super) entries: Vec<Entry>,
+    pub(super) entries: Vec<Property>,
 }
 
 impl Layer {
     /// Reads a file as `java.util.Properties` does, and trims its values as Kafka does.
     pub fn read_java(path: &Path) -> Result<Self> {
         // The parser drops a last line that ends in a backslash, unless another follows.
-        let text = read_text(path, WINDOWS_1252)? + "\n";
+        let text = read_text(path, encoding_rs::mem::decode_latin1)? + "\n";
         let lines: Vec<&str> = text.lines().collect();
         let is_comment = |number: usize| {
             lines.get(number.wrapping_sub(1)).is_some_and(|line| line.trim_start().starts_with(['#', '!']))
@@ -52,7 +53,7 @@ impl Layer {
     /// Reads a file as `kcat -F` does: one `key=value` a line, with no escapes.
     pub fn read_kcat(path: &Path) -> Result<Self> {
         let mut layer = Self::default();
-        for (line, number) in read_text(path, UTF_8)?.lines().map(str::trim_ascii).zip(1..) {
+        for (line, number) in read_text(path, String::from_utf8_lossy)?.lines().map(str::trim_ascii).zip(1..) {
             if line.is_empty() || line.starts_with('#') {
                 continue;
             }
@@ -61,7 +62,9 @@ impl Layer {
                 return Err(Error::usage("the line is not UTF-8").at(place));
             }
             let Some((key, value)) = line.split_once('=') else {
-                return Err(Error::usage("expected key=value; for a file in Java's syntax, use --config").at(place));
+                return Err(Error::usage("expected key=value")
+                    .at(place)
+                    .hint_with("read a file in Java's syntax", Parameter::JavaConfig));
             };
             layer.push(place, key.trim_ascii(), value.trim_ascii());
         }
@@ -71,7 +74,7 @@ impl Layer {
     /// Adds a setting. Messages call its origin `place`: a flag, a variable, or a file and line.
     pub fn push(&mut self, place: impl Display, key: &str, value: &str) {
         let (place, key, value) = (place.to_string(), key.to_ascii_lowercase(), value.to_owned());
-        self.entries.push(Entry { place, key, value, typed: false });
+        self.entries.push(Property { place, key, value, typed: false });
     }
 
     /// Adds a setting that was typed for this very run, and so earns a warning if it has no effect.
@@ -99,7 +102,8 @@ impl Layer {
 
     /// The settings whose keys start with `prefix`, such as `consumer.`, without it.
     pub fn under(&self, prefix: &str) -> Self {
-        let strip = |entry: &Entry| Some(Entry { key: entry.key.strip_prefix(prefix)?.to_owned(), ..entry.clone() });
+        let strip =
+            |entry: &Property| Some(Property { key: entry.key.strip_prefix(prefix)?.to_owned(), ..entry.clone() });
         Self { entries: self.entries.iter().filter_map(strip).collect() }
     }
 
@@ -121,12 +125,12 @@ impl Layer {
         }
     }
 
-    fn security_by_key(&self) -> BTreeMap<&str, &Entry> {
+    fn security_by_key(&self) -> BTreeMap<&str, &Property> {
         let entries = self.entries.iter().filter(|entry| security::is_security_key(&entry.key));
         entries.map(|entry| (entry.key.as_str(), entry)).collect()
     }
 
-    fn last(&self, names: &[&str]) -> Option<&Entry> {
+    fn last(&self, names: &[&str]) -> Option<&Property> {
         self.entries.iter().rfind(|entry| entry.is(names))
     }
 }
@@ -142,10 +146,10 @@ fn place(path: &Path, line: usize) -> String {
     format!("{} line {line}", path.display())
 }
 
-/// The file's text, with every line ending in LF. A byte-order mark overrides `encoding`.
-fn read_text(path: &Path, encoding: &'static Encoding) -> Result<String> {
+/// The file's text, with every line ending in LF. A byte-order mark overrides `decode`.
+fn read_text(path: &Path, decode: fn(&[u8]) -> Cow<'_, str>) -> Result<String> {
     let bytes = read_within(path, MAX_FILE_BYTES).at(path.display())?;
-    let text = encoding.decode(&bytes).0;
+    let text = Encoding::for_bom(&bytes).map_or_else(|| decode(&bytes), |(encoding, _)| encoding.decode(&bytes).0);
     if text.contains('\0') {
         return Err(Error::usage("this is not a text file; save it as UTF-8").at(path.display()));
     }

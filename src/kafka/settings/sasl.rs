@@ -7,7 +7,7 @@ use rsasl::prelude::{Mechname, SASLClient, SASLConfig, Session};
 
 use super::jaas;
 use super::keys::Keys;
-use crate::{Error, Result};
+use crate::{Error, Parameter, Result};
 
 const MECHANISMS: [&str; 3] = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"];
 const JAAS: &str = "sasl.jaas.config";
@@ -26,7 +26,8 @@ impl Login {
     pub(super) fn take(keys: &mut Keys) -> Result<Self> {
         let Some(mechanism) = keys.take(&["sasl.mechanism", "sasl.mechanisms"]) else {
             let names = MECHANISMS.join(", ");
-            return Err(Error::usage(format_args!("a login needs sasl.mechanism (--sasl-mechanism): one of {names}")));
+            return Err(Error::usage(format_args!("a login needs sasl.mechanism: one of {names}"))
+                .hint_with("choose one", Parameter::Sasl("mechanism")));
         };
         let mechanism = mechanism.choose(&MECHANISMS.map(|name| (name, name)))?;
         let (username, password) = (credential(keys, "username")?, credential(keys, "password")?);
@@ -35,11 +36,11 @@ impl Login {
     }
 
     /// Begins an exchange with one broker.
-    pub(in crate::kafka) fn start(&self) -> Result<Exchange> {
+    pub(in crate::kafka) fn start(&self) -> Result<SaslSession> {
         let config =
             SASLConfig::with_credentials(None, self.username.clone(), self.password.clone()).map_err(failed)?;
         let mechanism = Mechname::parse(self.mechanism.as_bytes()).map_err(failed)?;
-        SASLClient::new(config).start_suggested(&[mechanism]).map(Exchange).map_err(failed)
+        SASLClient::new(config).start_suggested(&[mechanism]).map(SaslSession).map_err(failed)
     }
 }
 
@@ -50,19 +51,18 @@ impl fmt::Debug for Login {
 }
 
 /// The `username` or the `password`, from its own key or from the JAAS line, whichever is stronger.
-fn credential(keys: &Keys, name: &str) -> Result<String> {
+fn credential(keys: &Keys, name: &'static str) -> Result<String> {
     match keys.peek(&[&format!("sasl.{name}"), JAAS]) {
         Some(entry) if entry.key == JAAS => jaas::option(entry, name),
         Some(entry) => Ok(entry.value.clone()),
-        None => Err(Error::usage(format_args!(
-            "a login needs a {name}: give --sasl-{name}, KAFKA_SASL_{}, or {JAAS} in a settings file",
-            name.to_uppercase()
-        ))),
+        None => Err(Error::usage(format_args!("a login needs a {name}"))
+            .hint_with("give one", Parameter::Sasl(name))
+            .hint(format_args!("or set KAFKA_SASL_{}, or {JAAS} in a settings file", name.to_uppercase()))),
     }
 }
 
 /// A login in progress.
-pub(in crate::kafka) struct Exchange(Session);
+pub(in crate::kafka) struct SaslSession(Session);
 
 /// What to send next, and whether the broker's answer to it must be checked in turn.
 pub(in crate::kafka) struct Step {
@@ -70,7 +70,7 @@ pub(in crate::kafka) struct Step {
     pub more: bool,
 }
 
-impl Exchange {
+impl SaslSession {
     /// Takes the broker's last message, if any. An empty step means that the broker has proved itself too.
     pub fn step(&mut self, challenge: Option<&[u8]>) -> Result<Step> {
         if let Some(count) = challenge.and_then(scram_iterations)

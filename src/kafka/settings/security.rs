@@ -2,7 +2,7 @@
 
 use super::keys::Keys;
 use super::{Login, Tls};
-use crate::Result;
+use crate::{Parameter, Result};
 
 /// Starts of keys that change nothing here: they tune Java's own classes, a server, or mechanisms that we refuse.
 const HARMLESS: [&str; 11] = [
@@ -78,7 +78,9 @@ pub(super) fn take(keys: &mut Keys, chosen: Option<Protocol>) -> Result<(Option<
     match (unused, chosen) {
         (Some(entry), None) => {
             let needed = if is_tls_key(&entry.key) { "SSL or SASL_SSL" } else { "SASL_SSL or SASL_PLAINTEXT" };
-            return Err(entry.refuse(format_args!("this needs security.protocol (--security-protocol) {needed}")));
+            return Err(entry
+                .refuse(format_args!("this needs security.protocol {needed}"))
+                .hint_with("choose one", Parameter::SecurityProtocol));
         }
         (Some(entry), Some(_)) => tracing::warn!("{} is not used with {}", entry.name(), protocol.name()),
         (None, _) => {}

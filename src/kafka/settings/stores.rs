@@ -8,7 +8,7 @@ use openssl::pkey::{PKey, Private};
 use openssl::provider::Provider;
 use openssl::x509::X509;
 
-use super::keys::Entry;
+use super::keys::Property;
 use super::{jks, layer};
 use crate::{At, Error, Result};
 
@@ -58,7 +58,7 @@ enum Format {
 
 impl Store {
     /// The file that a `.location` key names, or the text of any other key.
-    pub fn open(entry: &Entry) -> Result<Self> {
+    pub fn open(entry: &Property) -> Result<Self> {
         if !entry.key.ends_with(".location") {
             return Ok(Self { name: entry.name(), format: Format::Pem(pem_blocks(&entry.value)) });
         }

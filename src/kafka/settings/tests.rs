@@ -96,6 +96,11 @@ fn a_file_gives_the_same_settings_however_it_was_saved() {
 }
 
 #[test]
+fn javas_syntax_is_iso_8859_1_and_not_windows_1252() {
+    assert_eq!(read(Layer::read_java, b"a=\x80\x9f\xe9.").unwrap(), [("a".to_owned(), "\u{80}\u{9f}é.".to_owned())]);
+}
+
+#[test]
 fn a_bad_file_is_refused_by_line_or_by_limit() {
     let message = |reader, bytes: &[u8]| read(reader, bytes).unwrap_err().to_string();
     assert!(message(Layer::read_java, b"a=1\nb=C:\\users\n").contains(r"line 2: \u must"));

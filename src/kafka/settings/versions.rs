@@ -2,7 +2,7 @@
 
 use openssl::ssl::{SslContextBuilder, SslVersion, cipher_name};
 
-use super::keys::{Entry, Keys};
+use super::keys::{Keys, Property};
 use crate::{Error, Result};
 
 const TLS12: &str = "TLSv1.2";
@@ -33,7 +33,7 @@ impl Versions {
         Ok(versions)
     }
 
-    fn enable_only(&mut self, enabled: &Entry) -> Result<()> {
+    fn enable_only(&mut self, enabled: &Property) -> Result<()> {
         let among = |name: &str, names: &[&str]| names.iter().any(|other| other.eq_ignore_ascii_case(name));
         let names: Vec<&str> = list(enabled).filter(|name| !among(name, &OBSOLETE)).collect();
         if names.is_empty() || !names.iter().all(|name| among(name, &[TLS12, TLS13])) {
@@ -44,7 +44,7 @@ impl Versions {
     }
 
     /// Java lists the standard names, for both versions; librdkafka takes OpenSSL's string, for TLS 1.2.
-    fn restrict_ciphers(&mut self, suites: &Entry) -> Result<()> {
+    fn restrict_ciphers(&mut self, suites: &Property) -> Result<()> {
         if !suites.value.starts_with("TLS_") {
             self.tls12_ciphers = Some(suites.value.clone());
             return Ok(());
@@ -72,6 +72,6 @@ impl Versions {
     }
 }
 
-fn list(entry: &Entry) -> impl Iterator<Item = &str> {
+fn list(entry: &Property) -> impl Iterator<Item = &str> {
     entry.value.split([',', ':']).map(str::trim).filter(|name| !name.is_empty())
 }

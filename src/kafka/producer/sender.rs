@@ -1,0 +1,293 @@
+//! The producer's task: fills requests from the partitions' queues, and takes their answers back.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
+
+use super::queue::{Found, PartitionQueue, PendingAck};
+use super::recovery::LogSearch;
+use super::types::{Ack, Outgoing, ProducerIdentity, ProducerOptions};
+use crate::batch::{Batch, TopicPartition, now_ms};
+use crate::budget::Reservation;
+use crate::kafka::acl::{Needs, Operation, Resource};
+use crate::kafka::api::{api, by_topic, check_explained, text};
+use crate::kafka::router::Router;
+use crate::kafka::{Cluster, Offsets};
+use crate::retry::Retry;
+use crate::{At, Error, ErrorKind, Result};
+
+// zstd needs 7. From 12 on, a broker takes a transactional producer to follow other rules.
+api!(ProduceRequest, 7..=11);
+
+/// A broker handles one request at a time on each connection, so several keep its threads busy.
+const LINKS: usize = 4;
+const REQUESTS_IN_FLIGHT: usize = 5;
+const REQUEST_BYTES: usize = 1 << 20;
+
+pub(super) enum Command {
+    Send(Vec<Outgoing>, Reservation),
+    /// Asks for proof that the task still runs.
+    Ping(oneshot::Sender<()>),
+}
+
+#[derive(Default)]
+struct LinkState {
+    /// Partitions that may have a batch to send.
+    ready: VecDeque<TopicPartition>,
+    in_flight: usize,
+}
+
+#[derive(Default)]
+struct PartitionState {
+    queue: PartitionQueue,
+    /// None while it backs off.
+    link: Option<usize>,
+    listed: bool,
+    retry: Retry,
+}
+
+struct FinishedRequest {
+    link: usize,
+    sent: Vec<(TopicPartition, i32)>,
+    response: Result<ProduceResponse>,
+}
+
+pub(super) struct Sender {
+    cluster: Cluster,
+    identity: ProducerIdentity,
+    options: ProducerOptions,
+    router: Router<LinkState>,
+    /// Where the partitions ended before anything was sent.
+    first_ends: Offsets,
+    partitions: HashMap<TopicPartition, PartitionState>,
+    requests: FuturesUnordered<BoxFuture<'static, FinishedRequest>>,
+    searches: FuturesUnordered<BoxFuture<'static, (TopicPartition, Result<Found>)>>,
+}
+
+impl Sender {
+    pub fn new(cluster: Cluster, identity: ProducerIdentity, options: ProducerOptions, first_ends: Offsets) -> Self {
+        let shared = options.shares_connections;
+        Self {
+            router: if shared { Router::sharing(cluster.clone()) } else { Router::new(cluster.clone(), LINKS) },
+            cluster,
+            identity,
+            options,
+            first_ends,
+            partitions: HashMap::new(),
+            requests: FuturesUnordered::new(),
+            searches: FuturesUnordered::new(),
+        }
+    }
+
+    pub async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) -> Result<()> {
+        let mut arrived = Vec::new();
+        loop {
+            tokio::select! {
+                biased;
+                waited = self.router.ready_to_retry() => waited?.into_iter().try_for_each(|one| self.retry(one))?,
+                Some((partition, found)) = self.searches.next() => self.resume(&partition, &found?)?,
+                Some(finished) = self.requests.next() => self.take_answers(finished)?,
+                count = commands.recv_many(&mut arrived, usize::MAX) => {
+                    if count == 0 {
+                        return Ok(());
+                    }
+                    arrived.drain(..).try_for_each(|command| self.obey(command))?;
+                }
+            }
+            for link in 0..self.router.links.len() {
+                while self.router.links[link].state.in_flight < REQUESTS_IN_FLIGHT && self.send_request(link)? {}
+            }
+        }
+    }
+
+    fn obey(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::Send(batches, reservation) => {
+                let reservation = Arc::new(reservation);
+                batches.into_iter().try_for_each(|outgoing| self.accept(outgoing, &reservation))
+            }
+            Command::Ping(reply) => reply.send(()).or(Ok(())),
+        }
+    }
+
+    fn accept(&mut self, outgoing: Outgoing, reservation: &Arc<Reservation>) -> Result<()> {
+        let Outgoing { partition, batch, max_batch_bytes, due } = outgoing;
+        let (records, bytes, _reservation) = (batch.record_count(), batch.size(), Some(Arc::clone(reservation)));
+        let known = self.partitions.len();
+        let state = self.partitions.entry(partition.clone()).or_insert_with(|| PartitionState {
+            queue: PartitionQueue::new(self.first_ends.remove(&partition)),
+            ..PartitionState::default()
+        });
+        state.queue.max_batch_bytes = max_batch_bytes;
+        state.queue.push(batch, PendingAck { records, bytes, due, _reservation });
+        state.list(&partition, &mut self.router);
+        if self.partitions.len() > known { self.route(&partition) } else { Ok(()) }
+    }
+
+    fn route(&mut self, partition: &TopicPartition) -> Result<()> {
+        let Some(state) = self.partitions.get_mut(partition) else { return Ok(()) };
+        match self.router.route(partition) {
+            Ok(link) => state.link = Some(link),
+            Err(error) => {
+                let error = explain(error, partition, &self.identity);
+                self.router.back_off(partition, error, &mut state.retry)?;
+            }
+        }
+        state.list(partition, &mut self.router);
+        Ok(())
+    }
+
+    /// Sends again after a failure, but first looks in the log for batches that a broker might store twice.
+    fn retry(&mut self, partition: TopicPartition) -> Result<()> {
+        // A broker never forgets a producer in the middle of its transaction.
+        let state = self.partitions.get(&partition).filter(|_| self.identity.transactional_id.is_none());
+        let Some(unconfirmed) = state.and_then(|state| state.queue.unconfirmed(now_ms())) else {
+            return self.route(&partition);
+        };
+        let (producer_id, sole_writer) = (self.identity.producer_id, self.options.sole_writer);
+        let search = LogSearch { cluster: self.cluster.clone(), partition, producer_id, sole_writer, unconfirmed };
+        self.searches.push(Box::pin(async move { (search.partition.clone(), search.run().await) }));
+        Ok(())
+    }
+
+    fn resume(&mut self, partition: &TopicPartition, found: &Found) -> Result<()> {
+        if let Some(state) = self.partitions.get_mut(partition) {
+            state.queue.confirm(found);
+            state.acknowledge(partition, &mut self.options)?;
+        }
+        self.route(partition)
+    }
+
+    /// Sends one request on the connection, if any partition has a batch for it.
+    fn send_request(&mut self, link: usize) -> Result<bool> {
+        let mut batches = self.gather(link)?;
+        if batches.is_empty() {
+            return Ok(false);
+        }
+        batches.sort_by(|a, b| a.0.cmp(&b.0));
+        let entries = batches.iter().map(|(partition, _, batch)| {
+            (
+                partition,
+                PartitionProduceData::default().with_index(partition.index).with_records(Some(batch.bytes().clone())),
+            )
+        });
+        let topics = by_topic(entries)
+            .map(|(name, entries)| TopicProduceData::default().with_name(name).with_partition_data(entries));
+        let settings = self.cluster.settings();
+        let request = ProduceRequest::default()
+            .with_transactional_id(self.identity.transactional_id.as_deref().map(|id| text(id).into()))
+            .with_acks(if settings.acks_from_all { -1 } else { 1 })
+            .with_timeout_ms(settings.request_timeout_ms())
+            .with_topic_data(topics.collect());
+
+        let mut sent = Vec::with_capacity(batches.len());
+        for (partition, sequence, _) in batches {
+            if let Some(state) = self.partitions.get_mut(&partition) {
+                state.list(&partition, &mut self.router);
+            }
+            sent.push((partition, sequence));
+        }
+        self.router.links[link].state.in_flight += 1;
+        let response = self.router.links[link].link.send(request);
+        self.requests.push(response.map(move |response| FinishedRequest { link, sent, response }).boxed());
+        Ok(true)
+    }
+
+    /// One batch each from the connection's partitions in turn: a broker drops the first of two for one partition.
+    fn gather(&mut self, link: usize) -> Result<Vec<(TopicPartition, i32, Batch)>> {
+        let (now, timestamp_ms) = (Instant::now().into_std(), self.options.stamp_on_send.then(now_ms));
+        let limit = self.cluster.settings().max_request_bytes.map_or(REQUEST_BYTES, |limit| limit.min(REQUEST_BYTES));
+        let ready = &mut self.router.links[link].state.ready;
+        let (mut batches, mut bytes) = (Vec::new(), 0);
+        while let Some(partition) = ready.pop_front() {
+            let Some(state) = self.partitions.get_mut(&partition) else { continue };
+            let size = state.queue.ready_bytes(now);
+            if !batches.is_empty() && size.is_some_and(|size| bytes + size > limit) {
+                ready.push_front(partition);
+                break;
+            }
+            state.listed = false;
+            if size.is_some()
+                && let Some((sequence, batch)) = state.queue.take(&self.identity, timestamp_ms).at(&partition)?
+            {
+                bytes += batch.size();
+                batches.push((partition, sequence, batch));
+            }
+        }
+        Ok(batches)
+    }
+
+    fn take_answers(&mut self, FinishedRequest { link, sent, response }: FinishedRequest) -> Result<()> {
+        self.router.links[link].state.in_flight -= 1;
+        let now = Instant::now().into_std();
+        let mut answers = response.as_ref().map(answers_by_partition).unwrap_or_default();
+        let left_out = || Error::new(ErrorKind::NotYet, "the broker's answer leaves the partition out");
+        for &(ref partition, sequence) in &sent {
+            let Some(state) = self.partitions.get_mut(partition) else { continue };
+            let unanswered = || Err(response.as_ref().err().cloned().unwrap_or_else(left_out));
+            let answer = answers.remove(&(&*partition.topic, partition.index)).unwrap_or_else(unanswered);
+            let answer = answer.map_err(|error| explain(error, partition, &self.identity));
+            state.queue.answer(sequence, answer, now).at(partition)?;
+            state.acknowledge(partition, &mut self.options)?;
+            if let Some(error) = state.queue.take_failure() {
+                self.router.links[link].state.ready.retain(|listed| listed != partition);
+                (state.link, state.listed) = (None, false);
+                self.router.back_off(partition, error, &mut state.retry)?;
+            }
+            state.list(partition, &mut self.router);
+        }
+        Ok(())
+    }
+}
+
+impl PartitionState {
+    /// Adds it to its connection's ready partitions, unless it is there already.
+    fn list(&mut self, partition: &TopicPartition, router: &mut Router<LinkState>) {
+        if let Some(link) = self.link.filter(|_| !self.listed) {
+            self.listed = true;
+            router.links[link].state.ready.push_back(partition.clone());
+        }
+    }
+
+    /// Reports the batches that are stored, in order.
+    fn acknowledge(&mut self, partition: &TopicPartition, options: &mut ProducerOptions) -> Result<()> {
+        while let Some((mut offset, pending)) = self.queue.pop_stored().at(partition)? {
+            self.retry = Retry::default();
+            for &PendingAck { records, bytes, due, .. } in &pending {
+                if let Some(on_ack) = &mut options.on_ack {
+                    on_ack(Ack { partition, offset, records, bytes, due })?;
+                }
+                offset = offset.map(|offset| offset.saturating_add(records.into()));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn answers_by_partition(response: &ProduceResponse) -> HashMap<(&str, i32), Result<i64>> {
+    let answers = response.responses.iter().flat_map(|topic| {
+        topic.partition_responses.iter().map(|answer| {
+            let about_a_record =
+                answer.record_errors.first().and_then(|error| error.batch_index_error_message.as_ref());
+            let outcome = check_explained(answer.error_code, about_a_record.or(answer.error_message.as_ref()));
+            ((topic.name.as_str(), answer.index), outcome.map(|()| answer.base_offset))
+        })
+    });
+    answers.collect()
+}
+
+fn explain(error: Error, partition: &TopicPartition, identity: &ProducerIdentity) -> Error {
+    if error.is(ResponseError::MessageTooLarge) || error.is(ResponseError::RecordListTooLarge) {
+        return error.hint("a record is too large for the topic: raise its max.message.bytes");
+    }
+    let id = Resource::TransactionalId(identity.transactional_id.as_deref().unwrap_or_default());
+    error.needs(Operation::Write, Resource::Topic(&partition.topic)).needs(Operation::Write, id)
+}
