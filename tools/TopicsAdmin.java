@@ -9,11 +9,14 @@ import org.apache.kafka.common.ElectionType;
 import org.apache.kafka.common.Node;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.TopicPartitionInfo;
+import org.apache.kafka.common.acl.*;
 import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.errors.GroupIdNotFoundException;
+import org.apache.kafka.common.quota.*;
+import org.apache.kafka.common.resource.*;
 import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 
-/** The verbs that look at or change topics and groups. Each change has taken effect when its verb returns. */
+/** The verbs that look at or change topics, groups and users. Each change has taken effect when its verb returns. */
 final class TopicsAdmin {
     static void run(String verb, Topics.Arguments args) throws Exception {
         switch (verb) {
@@ -30,6 +33,10 @@ final class TopicsAdmin {
                     new OffsetAndMetadata(args.nextNumber("OFFSET")))).all().get();
             case "members" -> printMembers(args.last("GROUP"));
             case "join" -> join(args.next("GROUP"), args.last("TOPIC"));
+            case "place" -> place(args.next("TOPIC"), args.rest());
+            case "producers" -> printProducers(new TopicPartition(args.last("TOPIC"), 0));
+            case "user" -> addUser(args.next("NAME"), args.next("PASSWORD"), args.rest());
+            case "quota" -> setQuotas(args.next("CLIENT_ID"), Topics.pairs(args.rest()));
             default -> throw new IllegalArgumentException("unknown verb " + verb + "; see --help");
         }
     }
@@ -91,6 +98,48 @@ final class TopicsAdmin {
             Topics.admin().electLeaders(ElectionType.PREFERRED, orders.keySet()).partitions().get();
             return partitions(topic).stream().allMatch(info -> leader(info) == broker);
         });
+    }
+
+    private static void place(String topic, String... brokers) throws Exception {
+        var replicas = new HashMap<Integer, List<Integer>>();
+        for (String broker : brokers) replicas.put(replicas.size(), List.of(Integer.valueOf(broker)));
+        Topics.admin().createTopics(List.of(new NewTopic(topic, replicas).configs(Map.of("retention.ms", "-1")))).all().get();
+        Topics.awaitLeaders(topic, brokers.length);
+    }
+
+    private static void printProducers(TopicPartition partition) throws Exception {
+        var state = Topics.admin().describeProducers(List.of(partition)).partitionResult(partition).get();
+        state.activeProducers().forEach(producer -> Topics.out().println(producer.producerId()));
+    }
+
+    private static void addUser(String name, String password, String... acls) throws Exception {
+        var credential = new ScramCredentialInfo(ScramMechanism.SCRAM_SHA_256, 4096);
+        Topics.admin().alterUserScramCredentials(List.of(new UserScramCredentialUpsertion(name, credential, password))).all().get();
+        Topics.await("the user " + name, () -> Topics.admin().describeUserScramCredentials().users().get().contains(name));
+        var bindings = Arrays.stream(acls).map(acl -> binding(name, acl.split(":"))).toList();
+        Topics.admin().createAcls(bindings).all().get();
+        var own = new AccessControlEntryFilter("User:" + name, null, AclOperation.ANY, AclPermissionType.ANY);
+        var filter = new AclBindingFilter(ResourcePatternFilter.ANY, own);
+        Topics.await("the ACLs of " + name, () -> Topics.admin().describeAcls(filter).values().get().containsAll(bindings));
+    }
+
+    private static AclBinding binding(String user, String[] acl) {
+        boolean prefix = acl[2].length() > 1 && acl[2].endsWith("*");
+        var resource = new ResourcePattern(ResourceType.fromString(constant(acl[1])), prefix ? acl[2].replace("*", "") : acl[2],
+                prefix ? PatternType.PREFIXED : PatternType.LITERAL);
+        var operation = AclOperation.fromString(constant(acl[0]));
+        return new AclBinding(resource, new AccessControlEntry("User:" + user, "*", operation, AclPermissionType.ALLOW));
+    }
+
+    private static String constant(String camelCase) {
+        return camelCase.replaceAll("(?<=[a-z])(?=[A-Z])", "_");
+    }
+
+    private static void setQuotas(String client, Map<String, String> quotas) throws Exception {
+        var entity = new ClientQuotaEntity(Map.of(ClientQuotaEntity.CLIENT_ID, client));
+        var changes = quotas.entrySet().stream().map(quota -> new ClientQuotaAlteration.Op(quota.getKey(), Double.valueOf(quota.getValue())));
+        Topics.admin().alterClientQuotas(List.of(new ClientQuotaAlteration(entity, changes.toList()))).all().get();
+        Topics.await("the quotas", () -> Topics.admin().describeClientQuotas(ClientQuotaFilter.all()).entities().get().containsKey(entity));
     }
 
     private static void printCommitted(String group) throws Exception {

@@ -1,8 +1,10 @@
 //! Recording and playing while things break: no record is lost, doubled or reordered.
 
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
-use kafka_protocol::messages::{ApiVersionsRequest, FetchRequest, ProduceRequest};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{ApiVersionsRequest, FetchRequest, ListOffsetsRequest, MetadataRequest, ProduceRequest};
 
 use crate::support::*;
 
@@ -125,17 +127,196 @@ fn a_batch_damaged_on_the_way_is_never_recorded() {
     assert_eq!(cassette.records(""), []);
 }
 
+/// A request that went too early would reach the proxy before the throttle time is over, however slow the machine.
 #[test]
 fn a_throttled_producer_waits() {
+    const THROTTLE: Duration = Duration::from_millis(1500);
     let kafka = kafka();
-    let (topic, proxy, target) =
-        (kafka.awkward("manifest"), kafka.proxy(), kafka.topic("target", 1, &["max.message.bytes=400"]));
-    let (cassette, mut throttles) = (kafka.record(&topic), [1500].into_iter());
-    proxy.edit::<ProduceRequest>(move |answer| answer.throttle_time_ms = throttles.next().unwrap_or(0));
-    let start = now_ms();
+    let (records, proxy, target) =
+        (numbered(100, 1), kafka.proxy(), kafka.topic("target", 1, &["max.message.bytes=400"]));
+    let cassette = kafka.cassette_of(1, &records);
+    let (throttled_at, requests) = (Arc::new(OnceLock::new()), Arc::new(Mutex::new(Vec::new())));
+    let (first_answer, arrivals) = (throttled_at.clone(), requests.clone());
+    proxy.edit::<ProduceRequest>(move |answer| {
+        if first_answer.set(Instant::now()).is_ok() {
+            answer.throttle_time_ms = THROTTLE.as_millis() as i32;
+        }
+    });
+    proxy.rule(move |request| {
+        arrivals.lock().unwrap().extend((request.key == ApiKey::Produce).then(Instant::now));
+        None
+    });
     proxy.ktape(format!("play {cassette} -t {target} {EXACTLY}")).succeeds();
-    assert!(now_ms() - start >= 1500);
-    assert_same(&kafka.dump(&target), &kafka.dump(&topic));
+    let second_request = requests.lock().unwrap()[1];
+    assert!(second_request - *throttled_at.get().unwrap() >= THROTTLE - Duration::from_millis(1));
+    assert_same(&kafka.dump(&target), &records);
+}
+
+/// Runs the command through the proxy, loses the answer to its third write, and lets the broker forget the producer.
+fn lose_an_answer(
+    cluster: &Kafka,
+    proxy: &KafkaProxy,
+    topic: &str,
+    line: String,
+    meanwhile: impl FnOnce(),
+) -> Finished {
+    let gate = Gate::default();
+    proxy.once(ApiKey::Produce, 2, Fault::HoldAnswer(gate.clone()));
+    let mut running = proxy.ktape(line).spawn();
+    running.wait_until("the answer is held", |_| gate.arrived() == 1);
+    meanwhile();
+    running.wait_until("the producer is forgotten", |_| cluster.judge(format!("producers {topic}")).is_empty());
+    proxy.go_dark();
+    proxy.heal();
+    gate.open();
+    running.wait()
+}
+
+fn refuse_fetches(proxy: &KafkaProxy, error: ResponseError, mut applies: impl FnMut() -> bool + Send + 'static) {
+    proxy.edit::<FetchRequest>(move |answer| {
+        for partition in answer.responses.iter_mut().flat_map(|topic| &mut topic.partitions).filter(|_| applies()) {
+            (partition.error_code, partition.records) = (error.code(), None);
+        }
+    });
+}
+
+#[test]
+fn old_records_are_stored_once_by_a_broker_that_has_forgotten_the_producer() {
+    let (records, cluster) = (numbered(2000, 1), three_brokers());
+    let source = kafka().topic("source", 1, &[NARROW]);
+    kafka().writer(&source, &["batch.size=1000"]).batch(&records);
+    let cassette = kafka().record(&source);
+    let play = |target: &str| format!("play {cassette} -t {target} {EXACTLY}");
+
+    let (target, foreign) = (cluster.topic("shared", 1, &[NARROW]), [Record::new("another writer's")]);
+    let write_too = || cluster.produce(&target, &foreign);
+    lose_an_answer(&cluster, &cluster.proxy(), &target, play(&target), write_too).exited(0);
+    let (theirs, ours): (Vec<_>, Vec<_>) = cluster.dump(&target).into_iter().partition(|record| record.key.is_none());
+    assert_eq!(theirs, foreign);
+    assert_same(&ours, &records);
+
+    // With no permission to read, a player stops. A restore is the only writer, so the partition's end tells it enough.
+    let (proxy, target) = (cluster.proxy(), cluster.topic("unreadable", 1, &[NARROW]));
+    refuse_fetches(&proxy, ResponseError::TopicAuthorizationFailed, || true);
+    let stopped = lose_an_answer(&cluster, &proxy, &target, play(&target), || ());
+    stopped.exited(1).said(&["cannot tell whether", &format!("needs Read on topic {target}")]);
+    let stored = cluster.dump(&target);
+    assert_same(&stored, &records[..stored.len()]);
+
+    let target = cluster.topic("restored", 1, &[NARROW]);
+    lose_an_answer(&cluster, &proxy, &target, format!("restore {cassette} --topic-map *={target}"), || ()).exited(0);
+    assert_same(&cluster.dump(&target), &records);
+}
+
+#[test]
+fn a_lost_answer_to_fresh_records_needs_no_permission_to_read() {
+    let kafka = kafka();
+    let (records, proxy, target) = (numbered(500, 1), kafka.proxy(), kafka.topic("target", 1, &[NARROW]));
+    proxy.once(ApiKey::Produce, 1, Fault::DropAnswer);
+    proxy.ktape(format!("play {} -t {target} --playback-rate 0", kafka.cassette_of(1, &records))).succeeds();
+    assert_eq!((proxy.faults(), proxy.seen(ApiKey::Fetch)), (1, 0));
+    assert_eq!(texts(&kafka.dump(&target)), texts(&records));
+}
+
+#[test]
+fn an_unknown_server_error_on_a_fetch_is_retried() {
+    let kafka = kafka();
+    let (records, proxy, mut answers) = (numbered(10, 1), kafka.proxy(), 0..);
+    refuse_fetches(&proxy, ResponseError::UnknownServerError, move || answers.next() < Some(3));
+    let cat = proxy.ktape(format!("cat -t {} --format json", kafka.topic_with("tiered", 1, &records)));
+    assert_same(&cat.succeeds().records(), &records);
+    assert_eq!(proxy.seen(ApiKey::Fetch), 4);
+}
+
+#[test]
+fn an_epoch_that_diverges_past_the_position_is_no_loss() {
+    let kafka = kafka();
+    let ((topic, records), proxy, mut answers) = (source(kafka), kafka.proxy(), 0..);
+    proxy.edit::<FetchRequest>(move |answer| {
+        if answers.next() == Some(4) {
+            let partition = &mut answer.responses[0].partitions[0];
+            (partition.records, partition.diverging_epoch.epoch, partition.diverging_epoch.end_offset) =
+                (None, 0, 1000);
+        }
+    });
+    assert_same(&proxy.ktape(format!("cat -t {topic} --format json {MANY_REQUESTS}")).succeeds().records(), &records);
+    assert!(proxy.seen(ApiKey::Fetch) > 4);
+}
+
+#[test]
+fn reads_name_the_leaders_epoch() {
+    let kafka = kafka();
+    let (topic, proxy) = (kafka.topic_with("fenced", 1, &numbered(1, 1)), kafka.proxy());
+    proxy.rule(|request| {
+        let epoch = match request.key {
+            ApiKey::Fetch => request.decode::<FetchRequest>().topics[0].partitions[0].current_leader_epoch,
+            ApiKey::ListOffsets => request.decode::<ListOffsetsRequest>().topics[0].partitions[0].current_leader_epoch,
+            _ => 0,
+        };
+        (epoch != 0).then_some(Fault::Delay(Duration::ZERO))
+    });
+    assert_eq!(proxy.ktape(format!("cat -t {topic}")).succeeds().lines().len(), 1);
+    assert_eq!(proxy.faults(), 0);
+}
+
+#[test]
+fn a_topic_that_one_answer_leaves_out_is_not_taken_for_deleted() {
+    let kafka = kafka();
+    let (records, proxy, cassette) = (numbered(20, 1), kafka.proxy(), Cassette::blank());
+    let (topic, mut answers) = (kafka.topic_with("lagging", 1, &records[..10]), 0..);
+    let line = format!("record -t {topic} --until now --cassette {cassette}");
+    kafka.ktape(&line).succeeds();
+    kafka.produce(&topic, &records[10..]);
+    proxy.edit::<MetadataRequest>(move |answer| {
+        for topic in answer.topics.iter_mut().filter(|_| answers.next() < Some(2)) {
+            (topic.error_code, topic.partitions) = (ResponseError::UnknownTopicOrPartition.code(), Vec::new());
+        }
+    });
+    proxy.ktape(&line).succeeds();
+    assert_same(&cassette.records(""), &records);
+}
+
+#[test]
+fn a_batch_in_an_old_format_ends_only_its_own_partition() {
+    let kafka = kafka();
+    let (records, proxy, cassette) = (numbered(40, 2), kafka.proxy(), Cassette::blank());
+    let topic = kafka.topic("old", 2, &[]);
+    kafka.writer(&topic, &[]).batch(&records[..20]).batch(&records[20..]);
+    proxy.edit::<FetchRequest>(|answer| {
+        let partitions = answer.responses.iter_mut().flat_map(|topic| &mut topic.partitions);
+        for log in partitions.filter(|one| one.partition_index == 0).filter_map(|one| one.records.as_mut()) {
+            let (mut bytes, mut at) = (log.to_vec(), 0);
+            while at < bytes.len() {
+                if bytes[at..at + 8] == 10_i64.to_be_bytes() {
+                    bytes[at + 16] = 1;
+                }
+                at += 12 + u32::from_be_bytes(bytes[at + 8..at + 12].try_into().unwrap()) as usize;
+            }
+            *log = bytes.into();
+        }
+    });
+    let readable = records.iter().enumerate().filter(|(number, record)| record.partition == 1 || *number < 20);
+    let readable: Vec<_> = readable.map(|(_, record)| record.clone()).collect();
+    let said = [&format!("{topic}/0"), "message format 1"];
+    assert_same(&proxy.ktape(format!("cat -t {topic} --format json")).fails(1, &said).records(), &readable);
+    proxy.ktape(format!("record -t {topic} --until now --cassette {cassette}")).fails(1, &said);
+    assert_same(&cassette.records(""), &readable);
+}
+
+#[test]
+fn an_offline_partition_is_named_and_the_rest_is_recorded() {
+    let (cluster, topic, cassette, records) = (three_brokers(), unique("offline"), Cassette::blank(), numbered(30, 3));
+    cluster.judge(format!("place {topic} 1 2 3"));
+    cluster.produce(&topic, &records);
+    cluster.kill(3);
+    let line = format!("record -t {topic} --until now --cassette {cassette}");
+    cluster.ktape(format!("{line} -X default.api.timeout.ms=8000")).fails(1, &[&format!("{topic}/2")]);
+    let online: Vec<_> = records.iter().filter(|record| record.partition != 2).cloned().collect();
+    assert_same(&cassette.records(""), &online);
+    cluster.up(3);
+    wait_until("the partition is back", || cluster.ktape(format!("cat -t {topic}")).run().status.success());
+    cluster.ktape(line).succeeds();
+    assert_same(&cassette.records(""), &records);
 }
 
 #[test]
@@ -167,7 +348,7 @@ fn older_brokers_get_older_requests() {
 #[test]
 fn a_topic_deleted_under_a_player_stops_it() {
     let kafka = kafka();
-    let (cassette, target) = (kafka.cassette_of(1, &numbered(10, 1)), kafka.topic("doomed", 1, &[]));
+    let (cassette, target) = (kafka.cassette_of(1, &numbered(10, 1)), kafka.topic("deleted", 1, &[]));
     let line = format!("play {cassette} -t {target} --number-of-runs 0 -X delivery.timeout.ms=3000");
     let mut player = kafka.ktape(line).spawn();
     player.wait_until("the first record", |_| kafka.written(&target) > 0);

@@ -64,7 +64,7 @@ fn connects(command: Ktape) {
     assert!(!finished.stderr.contains(&password()));
 }
 
-/// It fails with these words, without using up its patience and without showing a secret.
+/// It fails with these words, without retrying and without showing a secret.
 #[track_caller]
 fn refused(command: Ktape, status: i32, phrases: &[&str]) {
     let stderr = command.fails(status, phrases).stderr;

@@ -39,7 +39,8 @@ impl Kafka {
 
 /// The cluster of three, with every broker up, for this test alone. It also serves as "another cluster".
 ///
-/// Topics have three replicas. Broker 1 is the only controller, so stop 2 or 3.
+/// Topics have three replicas. Broker 1 is the only controller, so stop 2 or 3. A producer of old records is
+/// forgotten at once, and not after ten minutes.
 pub fn three_brokers() -> OwnCluster {
     static CLUSTER: LazyLock<Mutex<Brokers>> = LazyLock::new(|| Mutex::new(Brokers::start(3, &[])));
     let cluster = OwnCluster(lock(&CLUSTER));
@@ -95,9 +96,14 @@ impl Deref for Brokers {
 
 impl Brokers {
     fn start(count: u32, variables: &[(&str, &str)]) -> Self {
+        let settings = [
+            "broker.heartbeat.interval.ms=500",
+            "broker.session.timeout.ms=4000",
+            "producer.id.expiration.check.interval.ms=100",
+        ];
         let mut keeper = Command::new(project_path("tools/kafka"))
             .args(["run", "--nodes", &count.to_string(), "sh", "-c", "printenv KAFKA_PLAINTEXT KAFKA_DIR; cat"])
-            .env("KAFKA_SETTINGS", "broker.heartbeat.interval.ms=500\nbroker.session.timeout.ms=4000")
+            .env("KAFKA_SETTINGS", settings.join("\n"))
             .envs(variables.iter().copied())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
