@@ -140,8 +140,11 @@ impl Target {
 
     /// What to tell the user if the checks had nothing to go by.
     pub(crate) fn note_on_checks(&self) -> Option<String> {
-        let note =
-            format!("the broker does not report the settings of {}, so the checks on them were skipped", self.name);
+        let name = &self.name;
+        let note = format!(
+            "skipped the checks on the settings of {name}, which the broker does not report; \
+             if it has ACLs, this login needs DescribeConfigs on topic {name}"
+        );
         (!self.config.is_known()).then_some(note)
     }
 

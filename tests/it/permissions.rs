@@ -100,7 +100,10 @@ fn send() {
 #[test]
 fn play() {
     let line = format!("play {} -t NAME {EXACTLY}", kafka().record(&ORDERS.topic));
-    assert_same(&kafka().dump(&needs_exactly("Write:Topic:NAME", &line, create)), &records());
+    assert_same(
+        &kafka().dump(&needs_exactly("Write:Topic:NAME ?DescribeConfigs:Topic:NAME", &line, create)),
+        &records(),
+    );
 }
 
 #[test]
