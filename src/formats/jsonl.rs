@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::io::{self, Write};
+use std::str::FromStr;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -65,8 +66,11 @@ fn read_own(line: &[u8]) -> serde_json::Result<InputRecord> {
     #[serde(deny_unknown_fields)]
     struct Line {
         topic: Option<String>,
+        #[serde(default, deserialize_with = "whole_number")]
         partition: Option<u16>,
+        #[serde(default, deserialize_with = "whole_number")]
         offset: Option<i64>,
+        #[serde(default, deserialize_with = "time_ms")]
         timestamp: Option<i64>,
         key: Option<BytesIn>,
         #[serde(deserialize_with = "Option::deserialize")]
@@ -148,6 +152,33 @@ impl Serialize for BytesOut<'_> {
         map.serialize_entry("base64", &BASE64_STANDARD.encode(self.0))?;
         map.end()
     }
+}
+
+/// Reads a value's text, with or without quotes.
+fn scalar<'de, D: Deserializer<'de>, T>(
+    deserializer: D,
+    expected: &str,
+    parse: fn(&str) -> Option<T>,
+) -> Result<Option<T>, D::Error> {
+    let Some(json) = Option::<&RawValue>::deserialize(deserializer)?.map(RawValue::get) else { return Ok(None) };
+    parse(json.trim_matches('"'))
+        .map(Some)
+        .ok_or_else(|| D::Error::custom(format!("expected {expected}, not {json:.40}")))
+}
+
+/// Data frames write `7.0` for 7.
+fn parse_whole<T: FromStr>(text: &str) -> Option<T> {
+    text.strip_suffix(".0").unwrap_or(text).parse().ok()
+}
+
+fn whole_number<'de, D: Deserializer<'de>, T: FromStr>(deserializer: D) -> Result<Option<T>, D::Error> {
+    scalar(deserializer, "the number of a partition or an offset", parse_whole)
+}
+
+fn time_ms<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<i64>, D::Error> {
+    scalar(deserializer, "whole milliseconds since 1970, or a time such as 2026-03-01T09:00:00Z", |text| {
+        parse_whole(text).or_else(|| Some(text.parse::<jiff::Timestamp>().ok()?.as_millisecond()))
+    })
 }
 
 /// A string's text, the bytes of `{"base64": …}`, or any other JSON as it is written.
@@ -259,6 +290,18 @@ mod tests {
             assert_eq!((record.key, record.value), (Some(br#"["AA=="]"#.into()), Some(json.into())));
             assert_eq!(record.headers, pairs.map(|(name, value)| (name.into(), value.map(Vec::from))));
         }
+    }
+
+    #[test]
+    fn numbers_and_times_are_read_as_exports_write_them() {
+        for fields in [
+            r#""partition":2.0,"timestamp":"1700000000000""#,
+            r#""partition":"2","timestamp":"2023-11-14T23:13:20+01:00""#,
+        ] {
+            let input = read(format!(r#"{{{fields},"value":""}}"#).as_bytes()).unwrap();
+            assert_eq!((input.partition, input.timestamp_ms), (Some(2), Some(1_700_000_000_000)));
+        }
+        assert!(read(br#"{"timestamp":1700000000.5,"value":""}"#).unwrap_err().cause().contains("whole milliseconds"));
     }
 
     proptest! {
