@@ -74,7 +74,7 @@ impl WordCounter {
         while let Some((word, timestamp_ms)) = words.next()? {
             // The first stage checks this too, but a topic's limit may have been lowered since.
             if Some(word.len()) > max_word_bytes {
-                work.skip(&self.input, list, too_long(word));
+                work.skip(list, too_long(word));
             } else {
                 counted.push((word, WordState { count: 0, timestamp_ms }));
             }

@@ -74,6 +74,6 @@ pub struct Counted {
     pub words: u64,
     /// Records that had no sentence.
     pub null_values: u64,
-    /// Words and sentences that were too large for the output. Each was named in a warning.
+    /// Words and sentences that were too large for the output. Their records are among the losses.
     pub skipped: u64,
 }

@@ -56,7 +56,7 @@ impl Processor for Splitter {
             writer.work.null_values += 1;
             return Ok(());
         };
-        let Self { topology, input, lower_case, lists } = self;
+        let Self { topology, lower_case, lists, .. } = self;
         let (split, headers) = (topology.checkpoint.split, record.headers);
         let carried_bytes = headers_bytes(headers);
         let max_word_bytes = topology.max_word_bytes.checked_sub(carried_bytes);
@@ -68,7 +68,7 @@ impl Processor for Splitter {
             {
                 let reason =
                     format!("a sentence whose {carried_bytes} bytes of headers are too many to give each word");
-                writer.work.skip(input, record, reason);
+                writer.work.skip(record, reason);
                 return Ok(());
             }
             lists.close_all(Headers::default());
@@ -76,7 +76,7 @@ impl Processor for Splitter {
         let list_bytes = LIST_BYTES.min(max_word_bytes.unwrap_or(0));
         for word in split.words(sentence, lower_case) {
             if Some(word.len()) > max_word_bytes {
-                writer.work.skip(input, record, too_long(word));
+                writer.work.skip(record, too_long(word));
                 continue;
             }
             lists.push(word, record, list_bytes);

@@ -53,7 +53,7 @@ pub(super) fn headers_bytes(headers: Headers<'_>) -> usize {
     headers.iter().map(|(name, value)| name.len() + value.map_or(0, <[u8]>::len) + HEADER_OVERHEAD_BYTES).sum()
 }
 
-/// How a warning names a word that is past [`Topology::max_word_bytes`].
+/// How a loss names a word that is past [`Topology::max_word_bytes`].
 pub(super) fn too_long(word: &[u8]) -> String {
     format!("a word of {} bytes, too long for the output", word.len())
 }

@@ -76,7 +76,7 @@ fn json_text(path: &Path) -> Result<Option<String>> {
     let mut text = String::new();
     let mut decoder = DecodeReaderBytesBuilder::new();
     decoder.encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(File::open(path)?).read_to_string(&mut text)?;
-    Ok(text.trim_start().starts_with('{').then_some(text))
+    Ok((text.trim_start().starts_with('{') || path.extension() == Some("json".as_ref())).then_some(text))
 }
 
 /// Takes `{"name": …, "config": {…}}`, or the settings alone.

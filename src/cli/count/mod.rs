@@ -118,8 +118,5 @@ async fn count(args: Args, context: &Context) -> Result<Status> {
     if null_values > 0 {
         report::say(format_args!("skipped {}", show::counted(null_values, "null value")));
     }
-    if skipped > 0 {
-        report::say(format_args!("too large to count, and named above: {}", show::number(skipped)));
-    }
-    Ok(if skipped > 0 && status == Status::Done { Status::Lost } else { status })
+    Ok(status)
 }

@@ -8,14 +8,12 @@ mod source;
 mod task;
 mod writer;
 
-use std::fmt::Display;
-
 pub(super) use self::buffer::{OutputTopic, TopicBuffer};
 pub(super) use self::source::{SharedSource, source_of};
 pub(super) use self::task::{StreamTask, TaskContext};
 pub(super) use self::writer::{CommitReport, TransactionWriter};
 use crate::Result;
-use crate::batch::{Loss, Record, TopicPartition};
+use crate::batch::{Loss, LossCause, Record};
 use crate::kafka::Committed;
 
 /// How much may wait between a source and its tasks, and between tasks and the brokers.
@@ -62,9 +60,10 @@ pub(super) struct WorkDone {
 }
 
 impl WorkDone {
-    /// Names and counts something in a record that the processor must leave out.
-    pub fn skip(&mut self, input: &TopicPartition, record: &Record<'_>, what: impl Display) {
-        tracing::warn!("{input} offset {}: skipped {what}", record.offset);
+    /// Counts as lost something in a record that the processor must leave out.
+    pub fn skip(&mut self, record: &Record<'_>, what: String) {
+        let loss = Loss::new(record.offset..record.offset + 1, LossCause::Unrepresentable);
+        self.losses.push(Loss { detail: Some(what), ..loss });
         self.skipped += 1;
     }
 }
