@@ -81,6 +81,10 @@ pub enum LossCause {
     TopicGone,
     /// A compacted topic was left for longer than it keeps tombstones.
     TombstonesExpired,
+    /// The last run could not read them.
+    NotRecorded,
+    /// The part of a cassette that held them cannot be read.
+    Damaged,
     /// A file ends in the middle of a record.
     CutOff,
     /// A line of a file is not a record.
@@ -112,6 +116,8 @@ impl fmt::Display for Loss {
             }
             LossCause::TopicGone => "the topic was deleted or re-created",
             LossCause::TombstonesExpired => "left for longer than the topic keeps tombstones, so some may be missing",
+            LossCause::NotRecorded => "the last run could not record them",
+            LossCause::Damaged => "the cassette is damaged there",
             LossCause::CutOff => "the file ends in the middle of a record",
             LossCause::BadLine => "a line is not a record",
             LossCause::Unrepresentable => "left out, as the format cannot hold it",

@@ -108,6 +108,26 @@ impl Batch {
         Self::checksummed(bytes)
     }
 
+    /// The batch with no producer, transaction or leader epoch. In a log that has no markers, a broker would take a
+    /// transactional batch for one whose transaction never ends.
+    pub(crate) fn anonymous(&self) -> Self {
+        let mut bytes = self.bytes.to_vec();
+        set(&mut bytes, ATTRIBUTES, (self.attributes() & !TRANSACTIONAL).to_be_bytes());
+        bytes[LEADER_EPOCH..MAGIC].fill(0xff);
+        bytes[PRODUCER_ID..RECORD_COUNT].fill(0xff);
+        Self::checksummed(bytes)
+    }
+
+    /// A batch that uses up one offset, and has no record.
+    pub(crate) fn empty_at(offset: i64) -> Self {
+        let mut bytes = vec![0; HEADER_BYTES];
+        set(&mut bytes, BASE_OFFSET, offset.to_be_bytes());
+        set(&mut bytes, LENGTH, ((HEADER_BYTES - LEADER_EPOCH) as u32).to_be_bytes());
+        bytes[MAGIC] = 2;
+        bytes[BASE_TIMESTAMP..PRODUCER_ID].fill(0xff);
+        Self { bytes: bytes.into() }.anonymous()
+    }
+
     /// The same records, numbered from another base offset.
     pub(crate) fn at_offset(&self, base_offset: i64) -> Self {
         let mut bytes = self.bytes.to_vec();

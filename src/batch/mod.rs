@@ -10,6 +10,7 @@ mod record;
 mod reshape;
 #[cfg(test)]
 pub(crate) mod testing;
+mod time_search;
 mod varint;
 
 pub(crate) use batcher::Batcher;
@@ -22,6 +23,7 @@ pub(crate) use frame::{Stamp, crc32c, crc32c_of};
 pub use partition::{TopicPartition, partition_for_key};
 pub use record::{Headers, OwnedRecord, Record, Records, Unpacked};
 pub(crate) use reshape::{Requirements, first_records, fit, merge_front, room_for, trim};
+pub(crate) use time_search::{MAX_CLOCK_SKEW_MS, TimeSearch};
 
 /// The most that one batch may hold, packed or unpacked.
 pub const MAX_BATCH_BYTES: usize = 256 << 20;

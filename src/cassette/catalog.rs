@@ -1,77 +1,111 @@
-//! Opens a cassette: what it holds, from its documents and seals alone.
+//! Opens a cassette: what it holds, from its index alone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt, stream};
-
-use super::documents::{self, Manifest};
-use super::layout::{self, Kind};
-use super::listing::{self, TopicFiles};
-use super::runs::Runs;
-use super::segment::Place;
-use super::{Origin, RecordedPartition, Stats, Store, TopicDescription, Traffic, chain};
-use crate::batch::TopicPartition;
+use super::entry::Entry;
+use super::files::{Files, explain};
+use super::index::{GroupPosition, Head, Index, LossStatus, PartitionKey, SavedGroups, TopicDescription, TopicKey};
+use super::manifest::{FORMAT_VERSION, Manifest};
+use super::{Identities, Origin, RecordedPartition, Stats, Store, Traffic, recovery};
+use crate::batch::{Loss, LossCause, TopicPartition, now_ms};
 use crate::topic::check_partition_count;
 use crate::{At, Error, Result};
 
-const READS_AT_ONCE: usize = 16;
-
-/// A cassette whose chains of seals are known to be whole.
+/// What a cassette held when it was opened.
 #[derive(Clone, Debug)]
 pub struct Cassette {
     /// Where it is.
     pub store: Store,
+    /// The version of ktape's format that it is in. Another program's cassette has none.
+    pub format_version: Option<u64>,
     /// Where its records came from.
     pub origin: Origin,
     /// Whether its last writer stopped cleanly. If not, that writer crashed or is still at work.
     pub closed: bool,
     /// The topics that were asked for, by name.
     pub topics: Vec<RecordedTopic>,
-    /// What was passed over or assumed in opening it.
-    pub(crate) remarks: Vec<String>,
+    /// What was skipped or assumed in opening it.
+    remarks: Vec<String>,
+    pub(super) head: Arc<Head>,
 }
 
-/// One topic of a cassette.
-#[derive(Clone, Debug)]
+/// One generation of a topic in a cassette.
+#[derive(Clone, Debug, Default)]
 pub struct RecordedTopic {
-    /// The topic as it was.
+    /// The topic as it was. An earlier generation has `.deleted-` and a part of its id after its name.
     pub description: TopicDescription,
     /// Its recorded partitions, in order.
     pub partitions: Vec<Arc<RecordedPartition>>,
     /// All its records over time, whatever the window.
     pub traffic: Traffic,
-    /// The size of its segment files.
-    pub stored_bytes: u64,
+    /// Where its consumer groups stood.
+    pub groups: SavedGroups,
+    pub(crate) key: Option<TopicKey>,
 }
 
 impl Cassette {
     /// Opens the topics that `wanted` accepts.
-    pub async fn open(store: &Store, wanted: impl Fn(&str) -> bool) -> Result<Self> {
-        let Some(manifest) = Manifest::load(store).await? else {
-            let problem = if store.is_vacant().await? { "there is nothing there" } else { "it has no cassette.json" };
-            return Err(Error::failed(format_args!("{store} is not a cassette: {problem}"))
-                .hint("give the path that `ktape record` printed"));
-        };
-        // Runs first: beside a live writer, all that they promise is then sure to be in the listing.
-        let runs = Arc::new(Runs::load(store).await?);
-        let mut files = listing::all_topics(store).await?;
-        for partition in runs.partitions.keys() {
-            files.entry(Arc::clone(&partition.topic)).or_default().is_described = true;
+    pub async fn open(store: &Store, identities: &Identities, wanted: impl Fn(&str) -> bool) -> Result<Self> {
+        let files = Files::new(store, identities);
+        let mut index = Manifest::require(store).await?.index(&files, &wanted).await?;
+        recovery::check_runs(store, &index).await?;
+        let names: BTreeMap<_, _> = index.topics.keys().map(|key| (key.clone(), index.shown_name(key))).collect();
+        let is_wanted = |topic: &TopicKey| names.get(topic).is_some_and(|name| wanted(name));
+        for item in recovery::uncommitted(&files, &index, |_, key| is_wanted(&key.topic)).await? {
+            let (Some(topic), Some(partition)) =
+                (index.topics.get_mut(&item.key.topic), index.partitions.get_mut(&item.key))
+            else {
+                continue;
+            };
+            topic.traffic.merge(&item.entry.stats.spread());
+            partition.state.until = item.entry.until;
+            partition.entries.push(item.entry);
         }
-        // A writer that died while it was beginning a topic has left only starts.
-        files.retain(|name, topic| wanted(name) && (topic.is_described || topic.has_more_than_starts()));
-
-        let describing = stream::iter(files.keys().cloned()).map(|name| describe(store, name, &runs));
-        let descriptions: Vec<_> = describing.buffered(READS_AT_ONCE).try_collect().await?;
-        let counts = descriptions.iter().map(|topic| (topic.partitions as usize).saturating_sub(topic.left_out.len()));
-        check_partition_count(counts.sum()).at(store)?;
-        let topics = load_tracks(store, descriptions, files, &runs).await?;
-        let (origin, closed) = (manifest.origin, runs.last_is_closed);
-        Ok(Self { store: store.clone(), origin, closed, topics, remarks: Vec::new() })
+        Self::of(&files, index, wanted)
     }
 
-    /// Every track of every topic.
+    pub(crate) fn of(files: &Arc<Files>, mut index: Index, wanted: impl Fn(&str) -> bool) -> Result<Self> {
+        let names = index.topics.keys().map(|key| (index.shown_name(key), key.clone()));
+        let names: BTreeMap<_, _> = names.filter(|(name, _)| wanted(name)).collect();
+        let (mut topics, mut remarks) = (Vec::new(), Vec::new());
+        for (name, key) in names {
+            let Some(topic) = index.topics.remove(&key) else { continue };
+            let (shared_name, of) = (name.as_str().into(), |index| PartitionKey { topic: key.clone(), index });
+            let partitions = index.partitions.extract_if(of(0)..=of(i32::MAX), |_, _| true).map(|(key, partition)| {
+                if partition.state.losses.iter().any(|saved| saved.status == LossStatus::Suspected) {
+                    remarks.push(format!("{name}/{} has yet to be checked for expired tombstones", key.index));
+                }
+                if let Some(failure) =
+                    partition.state.failure.as_ref().filter(|_| partition.state.unrecorded().is_none())
+                {
+                    remarks.push(format!("the last run could not read {name}/{}: {failure}", key.index));
+                }
+                Arc::new(RecordedPartition::new(files, &shared_name, &key, partition, &topic.groups))
+            });
+            let (partitions, description) = (partitions.collect(), TopicDescription { name, ..topic.description });
+            topics.push(RecordedTopic {
+                description,
+                partitions,
+                traffic: topic.traffic,
+                groups: topic.groups,
+                key: Some(key),
+            });
+        }
+        let live = topics.iter().filter(|topic| topic.description.deleted_ms.is_none());
+        check_partition_count(live.map(|topic| topic.partitions.len()).sum()).at(&files.store)?;
+        let (store, head) = (files.store.clone(), Arc::new(index.head));
+        let format_version = Some(if head.unfinished.is_some() { 1 } else { FORMAT_VERSION });
+        Ok(Self { store, format_version, origin: head.origin.clone(), closed: head.closed, topics, remarks, head })
+    }
+
+    /// A cassette in another program's format.
+    pub(crate) fn foreign(store: &Store, topics: Vec<RecordedTopic>, remarks: Vec<String>) -> Self {
+        let (store, origin, head) = (store.clone(), Origin::default(), Arc::default());
+        Self { store, format_version: None, origin, closed: true, topics, remarks, head }
+    }
+
+    /// Every partition of every topic.
     pub fn partitions(&self) -> impl Iterator<Item = &Arc<RecordedPartition>> {
         self.topics.iter().flat_map(|topic| &topic.partitions)
     }
@@ -86,75 +120,93 @@ impl Cassette {
         let place = self.topics.binary_search_by(|topic| topic.description.name.as_str().cmp(name));
         self.topics.get(place.ok()?)
     }
+
+    /// By group id, the saved positions in the opened topics.
+    pub fn groups(&self) -> BTreeMap<String, BTreeMap<TopicPartition, GroupPosition>> {
+        let mut groups = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for topic in &self.topics {
+            let name: Arc<str> = topic.description.name.as_str().into();
+            for (id, positions) in &topic.groups.offsets {
+                let placed =
+                    positions.iter().map(|(index, at)| (TopicPartition::new(name.clone(), *index), at.clone()));
+                groups.entry(id.clone()).or_default().extend(placed);
+            }
+        }
+        groups
+    }
+
+    /// Every loss in its partitions.
+    pub fn losses(&self) -> Vec<(TopicPartition, Loss)> {
+        self.partitions()
+            .flat_map(|own| own.losses.iter().map(|loss| (own.partition().clone(), loss.clone())))
+            .collect()
+    }
+
+    /// What a job that reads it should pass on to the user.
+    pub fn notes(&self) -> Vec<String> {
+        let unclosed = "the cassette was not closed: its recorder crashed or is still running";
+        self.remarks.iter().cloned().chain((!self.closed).then(|| unclosed.to_owned())).collect()
+    }
+
+    /// The time from which relative positions count: that of its last record, but never later than the recorder's
+    /// clock was, or than ours is.
+    pub(crate) fn now_ms(&self) -> i64 {
+        let last_ms = self.partitions().filter_map(|partition| partition.last_record_ms()).max().unwrap_or(0);
+        if self.format_version.is_some() { last_ms.min(now_ms()) } else { last_ms }
+    }
+
+    /// The partition of a topic that still exists whose recording is oldest, and the time up to which it is complete.
+    pub fn oldest_partition(&self) -> Option<(&TopicPartition, Option<i64>)> {
+        let live = self.topics.iter().filter(|topic| topic.description.deleted_ms.is_none());
+        let written_ms = Some(self.head.written_ms).filter(|time_ms| *time_ms > 0 && self.origin.cluster_id.is_none());
+        let times =
+            live.flat_map(|topic| &topic.partitions).map(|own| (own.partition(), own.caught_up_ms.or(written_ms)));
+        times.min_by_key(|(_, time_ms)| *time_ms)
+    }
+
+    /// The public keys that new blocks are encrypted to.
+    pub fn recipients(&self) -> &[String] {
+        self.head.recipients.last().map_or(&[], Vec::as_slice)
+    }
+
+    /// Fails if it has damage that was found in opening it, or a block that its identities do not decrypt.
+    pub(crate) async fn check_readable(&self) -> Result<()> {
+        for partition in self.partitions() {
+            let mut damage = partition.losses.iter().filter(|loss| loss.cause == LossCause::Damaged);
+            if let Some(loss) = damage.find(|loss| partition.unreported_losses.contains(loss)) {
+                return Err(explain(Error::damaged(loss).at(partition.partition())));
+            }
+        }
+        self.check_identities().await
+    }
+
+    /// Fails unless its identities decrypt every block.
+    pub(crate) async fn check_identities(&self) -> Result<()> {
+        let Some(identities) = self.partitions().next().map(|partition| &partition.tree.files.identities) else {
+            return Ok(());
+        };
+        let lists = (0..=u16::MAX).zip(&self.head.recipients);
+        let closed: BTreeSet<_> = lists.filter(|(_, names)| !identities.fit(names)).map(|(list, _)| list).collect();
+        let is_closed = |entry: &Entry| {
+            entry.recipients.is_some_and(|[first, last]| closed.range(first..).next().is_some_and(|list| *list <= last))
+        };
+        for partition in self.partitions() {
+            if partition.cursor().next(is_closed).await?.is_some() {
+                return Err(identities.refusal().at(&self.store));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl RecordedTopic {
     /// What it holds.
     pub fn stats(&self) -> Stats {
-        self.partitions.iter().map(|track| track.stats()).sum()
-    }
-}
-
-impl Store {
-    /// The partitions of a topic that have been begun.
-    pub(crate) async fn begun(&self, topic: &str) -> Result<Vec<i32>> {
-        let partitions = listing::topic(self, topic).await?.partitions.into_iter();
-        let begun = partitions.filter(|(_, files)| files.keys().any(|(_, kind)| *kind == Kind::Start));
-        Ok(begun.map(|(index, _)| index).collect())
+        self.partitions.iter().map(|partition| partition.stats()).sum()
     }
 
-    /// The ends of some tracks of one topic, as they are now. However long a tape is, only its last seal is read.
-    pub(crate) async fn tails(&self, partitions: Vec<TopicPartition>) -> Result<Vec<Arc<RecordedPartition>>> {
-        let Some(first) = partitions.first() else { return Ok(Vec::new()) };
-        let mut files = listing::topic(self, &first.topic).await?.partitions;
-        let tails = stream::iter(partitions).map(|partition| {
-            let own = files.remove(&partition.index).unwrap_or_default();
-            chain::tail(Place { store: self.clone(), partition }, own)
-        });
-        tails.buffered(READS_AT_ONCE).map_ok(Arc::new).try_collect().await
+    /// The size of its blocks in their files.
+    pub fn stored_bytes(&self) -> u64 {
+        self.partitions.iter().map(|partition| partition.stored_bytes()).fold(0, u64::saturating_add)
     }
-}
-
-async fn describe(store: &Store, name: Arc<str>, runs: &Runs) -> Result<TopicDescription> {
-    let found = TopicDescription::load(store, &name).await?;
-    let mut topic = found.ok_or_else(|| documents::missing(store, &layout::topic_key(&name)))?;
-    // A stale recorder may have put back an older description, which must hide no partition.
-    for TopicPartition { index, .. } in runs.partitions_of(&name) {
-        if *index >= topic.partitions {
-            check_partition_count(*index as usize).at(store)?;
-            topic.left_out.extend(topic.partitions..*index);
-            topic.partitions = index + 1;
-        } else if let Ok(place) = topic.left_out.binary_search(index) {
-            topic.left_out.remove(place);
-        }
-    }
-    Ok(topic)
-}
-
-async fn load_tracks(
-    store: &Store,
-    descriptions: Vec<TopicDescription>,
-    files: BTreeMap<Arc<str>, TopicFiles>,
-    runs: &Arc<Runs>,
-) -> Result<Vec<RecordedTopic>> {
-    let (mut topics, mut work) = (Vec::new(), Vec::new());
-    for (description, mut files) in descriptions.into_iter().zip(files.into_values()) {
-        let stored_bytes = files.stored_bytes();
-        for index in (0..description.partitions).filter(|index| description.has_partition(*index)) {
-            let partition = TopicPartition::new(description.name.as_str(), index);
-            work.push((topics.len(), partition, files.partitions.remove(&index).unwrap_or_default()));
-        }
-        topics.push(RecordedTopic { description, partitions: Vec::new(), traffic: Traffic::default(), stored_bytes });
-    }
-    let joins = stream::iter(work).map(|(topic, partition, files)| {
-        let (place, runs) = (Place { store: store.clone(), partition }, Arc::clone(runs));
-        tokio::spawn(async move { (topic, chain::whole(place, files, &runs).await) })
-    });
-    let mut joins = joins.buffered(READS_AT_ONCE);
-    while let Some((topic, joined)) = joins.try_next().await? {
-        let (track, traffic) = joined?;
-        topics[topic].traffic.merge(&traffic);
-        topics[topic].partitions.push(Arc::new(track));
-    }
-    Ok(topics)
 }

@@ -1,108 +1,54 @@
-//! The names of a cassette's files. Every name is built from checked parts, never taken from a file's content.
+//! The names of a cassette's files. Each is built from numbers or checked parts.
 
-use crate::batch::{TopicPartition, crc32c, now_ms};
+use std::fmt;
 
-pub(super) const MANIFEST: &str = "cassette.json";
-const GROUPS: &str = "groups";
+pub(crate) const MANIFEST: &str = "cassette.json";
+pub(super) const INDEX: &str = "index";
+pub(super) const PACKS: &str = "packs";
 pub(super) const RUNS: &str = "runs";
-pub(super) const TOPICS: &str = "topics";
-pub(super) const TOPIC_FILE: &str = "topic.json";
 
-/// What a file in a partition's folder is.
+/// The advice for damage to any of these but a pack.
+pub(super) const REPAIR: &str = "bring the files back from a copy, or repair the cassette, which rebuilds its index";
+
+const PIECE_SUFFIX: &str = ".jsonl.zst";
+/// A piece's name counts down from here, so that the newest comes first in a listing.
+pub(super) const LAST_PIECE: u64 = 999_999_999_999;
+
+/// Which pack: each writer numbers its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Kind {
-    /// The seal that says where the partition's tape starts.
-    Start,
-    Seal,
-    Log,
-    ZstdLog,
+pub(crate) struct PackId {
+    pub writer: u32,
+    pub number: u32,
 }
 
-impl Kind {
-    fn suffix(self) -> &'static str {
-        match self {
-            Self::Start => "start.json",
-            Self::Seal => "json",
-            Self::Log => "log",
-            Self::ZstdLog => "log.zst",
-        }
+impl PackId {
+    pub fn parse(key: &str) -> Option<Self> {
+        let (writer, number) = key.strip_prefix(PACKS)?.strip_prefix('/')?.strip_suffix(".pack")?.split_once('/')?;
+        Some(Self { writer: writer.parse().ok()?, number: number.parse().ok()? }).filter(|id| id.to_string() == key)
     }
 }
 
-/// What a segment and its seal have in common: `<offset>.<writer>`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Stem {
-    pub offset: i64,
-    pub writer: String,
-}
-
-impl Stem {
-    pub fn key(&self, partition: &TopicPartition, kind: Kind) -> String {
-        let (folder, Self { offset, writer }) = (topic_folder(&partition.topic), self);
-        format!("{folder}/{}/{offset:020}.{writer}.{}", partition.index, kind.suffix())
-    }
-
-    /// The file of the groups' positions in a topic, whose time stands in place of an offset.
-    pub fn capture_key(&self, topic: &str) -> String {
-        format!("{}/{:020}.{}.json", captures_folder(topic), self.offset, self.writer)
-    }
-
-    pub fn of_capture(key: &str) -> Option<Self> {
-        Self::parse(key.rsplit('/').next()?).filter(|(_, kind)| *kind == Kind::Seal).map(|(stem, _)| stem)
-    }
-
-    /// Reads a file's name, if it is one of ours.
-    pub fn parse(name: &str) -> Option<(Self, Kind)> {
-        let mut parts = name.splitn(3, '.');
-        let (digits, writer, suffix) = (parts.next()?, parts.next()?, parts.next()?);
-        let kind =
-            [Kind::Start, Kind::Seal, Kind::Log, Kind::ZstdLog].into_iter().find(|kind| kind.suffix() == suffix)?;
-        let ours = digits.len() == 20 && digits.bytes().all(|byte| byte.is_ascii_digit()) && is_writer_id(writer);
-        ours.then_some((Self { offset: digits.parse().ok()?, writer: writer.to_owned() }, kind))
+impl fmt::Display for PackId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{PACKS}/{}/{:010}.pack", self.writer, self.number)
     }
 }
 
-/// Unique, and sorts by the time that it was made.
-pub(super) fn new_writer_id() -> String {
-    format!("{:012x}{:08x}", now_ms(), fastrand::u32(..))
+pub(super) fn piece_key(number: u64) -> String {
+    format!("{INDEX}/{:012}{PIECE_SUFFIX}", LAST_PIECE.saturating_sub(number))
 }
 
-fn is_writer_id(id: &str) -> bool {
-    !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric())
+pub(super) fn piece_number(key: &str) -> Option<u64> {
+    let digits = key.strip_prefix(INDEX)?.strip_prefix('/')?.strip_suffix(PIECE_SUFFIX)?;
+    LAST_PIECE.checked_sub(digits.parse().ok()?).filter(|number| piece_key(*number) == key)
 }
 
-pub(super) fn run_key(writer: &str) -> String {
-    format!("{RUNS}/{writer}.json")
+/// The file that exists while a run is open. `since` is the piece that registers the run.
+pub(super) fn run_key(since: u64, id: u64) -> String {
+    format!("{RUNS}/{since}-{id:016x}")
 }
 
-/// The writer whose run a key holds, if it holds one.
-pub(super) fn writer_of_run(key: &str) -> Option<&str> {
-    key.strip_prefix(RUNS)?.strip_prefix('/')?.strip_suffix(".json").filter(|id| is_writer_id(id))
-}
-
-/// Names with capitals get a suffix, so that `Orders` and `orders` stay apart on a disk that ignores case.
-fn folder_name(topic: &str) -> String {
-    if topic.bytes().any(|byte| byte.is_ascii_uppercase()) {
-        format!("{topic}~{:04x}", crc32c(topic.as_bytes()) & 0xffff)
-    } else {
-        topic.to_owned()
-    }
-}
-
-pub(super) fn topic_folder(topic: &str) -> String {
-    format!("{TOPICS}/{}", folder_name(topic))
-}
-
-/// The topic that a folder under `topics/` stands for, if it stands for one.
-pub(super) fn topic_of_folder(folder: &str) -> Option<&str> {
-    let topic = folder.split('~').next()?;
-    (crate::check_topic_name(topic).is_ok() && folder_name(topic) == folder).then_some(topic)
-}
-
-pub(super) fn topic_key(topic: &str) -> String {
-    format!("{}/{TOPIC_FILE}", topic_folder(topic))
-}
-
-pub(super) fn captures_folder(topic: &str) -> String {
-    format!("{GROUPS}/{}", folder_name(topic))
+pub(super) fn run_of(key: &str) -> Option<(u64, u64)> {
+    let (since, id) = key.strip_prefix(RUNS)?.strip_prefix('/')?.split_once('-')?;
+    Some((since.parse().ok()?, u64::from_str_radix(id, 16).ok()?))
 }

@@ -1,35 +1,37 @@
-//! The cassette format (see `docs/cassette.md`), its stores, and the open formats beside it.
+//! The cassette format (see `docs/cassette.md`), and the stores that hold it.
 
 mod catalog;
-mod chain;
-mod documents;
-mod groups;
-pub(crate) mod kcr;
+mod document;
+mod encryption;
+mod entry;
+mod files;
+mod format1;
+pub(crate) mod index;
 mod layout;
-mod listing;
+pub(crate) mod maintenance;
+mod manifest;
+mod pack;
 mod partition;
 mod reader;
 mod recovery;
-mod runs;
-mod seal;
-mod segment;
 mod stats;
 mod store;
 #[cfg(test)]
 mod tests;
 mod traffic;
-mod upkeep;
+mod tree;
 mod writer;
 
 pub use catalog::{Cassette, RecordedTopic};
-pub use documents::{FORMAT_VERSION, Origin, TopicDescription};
-pub use groups::GroupPosition;
-pub(crate) use groups::Positions;
+pub use encryption::{Identities, Recipients};
+pub(crate) use entry::{Decoder, Entry, File, Foreign};
+pub use index::{CompactedRange, GroupOffsets, GroupPosition, Origin, SavedGroups, TopicDescription};
+pub use maintenance::Dropped;
+pub(crate) use manifest::is_native;
 pub use partition::RecordedPartition;
 pub(crate) use reader::PartitionReader;
-pub(crate) use runs::Runs;
 pub use stats::Stats;
 pub use store::Store;
+pub(crate) use store::{StoredFile, Upload};
 pub use traffic::Traffic;
-pub use upkeep::Dropped;
-pub(crate) use writer::{Opening, Writer};
+pub(crate) use writer::Writer;

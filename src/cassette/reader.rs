@@ -1,56 +1,71 @@
-//! Reads a track from any offset onwards.
+//! Reads a partition from any offset onwards.
 
 use std::sync::Arc;
 
-use super::RecordedPartition;
-use super::seal::Block;
-use crate::Result;
-use crate::batch::Chunk;
+use futures::{StreamExt, TryStreamExt, stream};
 
-/// A place on a track.
+use super::RecordedPartition;
+use super::entry::Entry;
+use super::files::explain;
+use super::tree::{Cursor, Tree};
+use crate::batch::{Batch, Chunk, TopicPartition};
+use crate::{At, Result};
+
+/// Small blocks lie in different packs, so one read is several requests.
+const BLOCKS_PER_READ: usize = 64;
+const BLOCKS_AT_ONCE: usize = 16;
+
+/// A position in a recorded partition.
 #[derive(Clone, Debug)]
 pub(crate) struct PartitionReader {
-    track: Arc<RecordedPartition>,
-    position: i64,
-    /// The number of the segment last read, and its blocks.
-    loaded: Option<(usize, Arc<[Block]>)>,
+    partition: Arc<RecordedPartition>,
+    cursor: Cursor,
 }
 
 impl PartitionReader {
-    pub fn new(track: Arc<RecordedPartition>) -> Self {
-        Self { position: track.offsets.start, track, loaded: None }
+    pub fn new(partition: Arc<RecordedPartition>) -> Self {
+        Self { cursor: partition.cursor(), partition }
     }
 
     pub fn seek(&mut self, offset: i64) {
-        self.position = offset;
+        self.cursor.position = offset;
     }
 
-    /// Moves past the next block, and those behind it that fit in `max_bytes`. Gives their size, and the work of reading them,
-    /// so that several reads can be under way at once.
+    /// Moves past the next block, and those behind it that fit in `max_bytes`. Gives their size in memory and the work
+    /// of reading them, so that several reads can be under way at once.
     pub async fn advance(
         &mut self,
         max_bytes: usize,
     ) -> Result<Option<(usize, impl Future<Output = Result<Chunk>> + Send + use<>)>> {
-        let number = self.track.segments.partition_point(|segment| segment.offsets.end <= self.position);
-        let Some(segment) = self.track.segments.get(number) else { return Ok(None) };
-        let blocks = match self.loaded.take().filter(|(loaded, _)| *loaded == number) {
-            Some((_, blocks)) => blocks,
-            None => segment.blocks(&self.track.place).await?,
-        };
-        let ahead = &blocks[blocks.partition_point(|block| block.until <= self.position)..];
-        let sizes = ahead.iter().scan(0, |sum, block| {
-            *sum += block.stats.bytes.max(block.length);
-            Some(*sum)
-        });
-        let count = sizes.take_while(|sum| *sum <= max_bytes as u64).count().max(1).min(ahead.len());
-        let until = if count == ahead.len() { segment.offsets.end } else { ahead[count - 1].until };
-        let offsets = self.position.max(segment.offsets.start)..until;
-        let (track, chosen) = (Arc::clone(&self.track), ahead[..count].to_vec());
-        (self.position, self.loaded) = (until, Some((number, blocks)));
-        let bytes: u64 = chosen.iter().map(|block| block.stats.bytes.max(block.length)).sum();
-        Ok(Some((bytes as usize, async move {
-            let batches = track.segments[number].read(&track.place, &chosen, &offsets).await?;
-            Ok(Chunk::new(track.partition().clone(), batches, until))
+        let (mut blocks, mut bytes, partition) = (Vec::new(), 0, self.partition.partition().clone());
+        while blocks.is_empty() || (blocks.len() < BLOCKS_PER_READ && bytes < max_bytes) {
+            let position = self.cursor.position;
+            let block = match self.cursor.next(|entry| entry.stats.records > 0).await {
+                Ok(Some(block)) => block,
+                Err(error) if blocks.is_empty() => return Err(explain(error.at(partition))),
+                _ => {
+                    self.cursor.position = position;
+                    break;
+                }
+            };
+            let size = block.stats.bytes.max(block.length.into()) as usize;
+            if !blocks.is_empty() && bytes + size > max_bytes {
+                self.cursor.position = position;
+                break;
+            }
+            bytes += size;
+            blocks.extend(block.clipped(&(position..i64::MAX)));
+        }
+        let (tree, next_offset) = (self.cursor.tree.clone(), self.cursor.position);
+        Ok((!blocks.is_empty()).then_some((bytes, async move {
+            let reads = stream::iter(blocks).map(|block| read(tree.clone(), partition.clone(), block));
+            let batches = reads.buffered(BLOCKS_AT_ONCE).try_concat().await.map_err(explain)?;
+            Ok(Chunk::new(partition, batches, next_offset))
         })))
     }
+}
+
+async fn read(tree: Tree, partition: TopicPartition, block: Entry) -> Result<Vec<Batch>> {
+    let batches = tree.batches(&block).await;
+    batches.at(format_args!("{partition}, offsets {} to {}", block.from, block.until - 1))
 }

@@ -1,73 +1,59 @@
-//! Finds how much of an unsealed segment is whole.
+//! Finds the blocks that a run has written to a disk and not committed, because it crashed or is still at work.
 
-use bytes::Bytes;
+use std::collections::BTreeMap;
 
 use super::Store;
-use super::layout::Kind;
-use super::seal::{BLOCK_BYTES, Contents, MAX_BLOCK_BYTES};
-use super::segment::Encoding;
-use crate::Result;
-use crate::batch::{Batch, crc32c};
+use super::files::{Files, is_damage};
+use super::index::{Index, PartitionKey, Run};
+use super::layout::{self, PackId, REPAIR};
+use super::pack::{Item, Sections};
+use crate::{Error, Result};
 
-/// What lies at the front of some bytes of a segment.
-enum Front {
-    Block(Vec<Batch>, usize),
-    CutShort,
-    Damaged,
-}
-
-/// Lists the blocks up to the first that is cut short or damaged. After a power cut, anything may follow them.
-pub(super) async fn scan(store: &Store, key: &str, kind: Kind, file_length: u64, from: i64) -> Result<Contents> {
-    let mut contents = Contents { zstd: kind == Kind::ZstdLog, ..Contents::default() };
-    let (mut bytes, mut next_offset) = (Bytes::new(), from);
-    loop {
-        match if contents.zstd { first_frame(&bytes) } else { first_batches(&bytes) } {
-            Front::Block(batches, length) if in_order(&batches, &mut next_offset) => {
-                if contents.blocks.is_empty() {
-                    contents.note_headers(&batches);
+/// The uncommitted blocks that are whole and carry on from where the wanted partitions end, in order.
+///
+/// In object storage there are none: a record counts there once it is committed.
+pub(super) async fn uncommitted(
+    files: &Files,
+    index: &Index,
+    wanted: impl Fn(&Run, &PartitionKey) -> bool,
+) -> Result<Vec<Item>> {
+    let (mut found, mut ends) = (Vec::new(), BTreeMap::new());
+    for (writer, slot) in index.head.writers.iter().filter(|_| !files.store.is_bucket()) {
+        let Some(run) = &slot.run else { continue };
+        for number in slot.next_pack..u32::MAX {
+            let mut sections = Sections::new(&files.store, PackId { writer: *writer, number });
+            while let Some(lines) = unless_damaged(sections.next().await)?.flatten() {
+                for item in lines.into_iter().filter_map(|line| line.item) {
+                    let end = ends.get(&item.key).or(index.partitions.get(&item.key).map(|known| &known.state.until));
+                    let follows = end == Some(&item.entry.from) && item.entry.level == 0 && !item.has_gaps;
+                    // After a power cut, a list may be whole and its blocks not.
+                    if follows && wanted(run, &item.key) && unless_damaged(files.stored(&item.entry).await)?.is_some() {
+                        ends.insert(item.key.clone(), item.entry.until);
+                        found.push(item);
+                    }
                 }
-                contents.push(&batches, length as u64, crc32c(&bytes.split_to(length)));
             }
-            Front::CutShort if bytes.len() <= MAX_BLOCK_BYTES => {
-                let end = file_length.min(contents.length + (2 * bytes.len().max(BLOCK_BYTES)) as u64);
-                if end == contents.length + bytes.len() as u64 {
-                    return Ok(contents);
-                }
-                bytes = store.read_range(key, contents.length..end).await?;
-            }
-            _ => {
-                tracing::warn!("{} was never sealed, and is damaged from byte {} on", store.show(key), contents.length);
-                return Ok(contents);
+            if sections.position == 0 {
+                break;
             }
         }
     }
+    Ok(found)
 }
 
-fn first_frame(bytes: &Bytes) -> Front {
-    match zstd::zstd_safe::find_frame_compressed_size(bytes) {
-        Ok(length) if length > 0 => match Encoding::Zstd.decode(bytes.slice(..length)) {
-            Ok(batches) => Front::Block(batches, length),
-            Err(_) => Front::Damaged,
-        },
-        _ => Front::CutShort,
-    }
-}
-
-fn first_batches(bytes: &Bytes) -> Front {
-    let (mut rest, mut batches) = (bytes.clone(), Vec::new());
-    while bytes.len() - rest.len() < BLOCK_BYTES {
-        match Batch::split_from(&mut rest) {
-            Ok(Some(batch)) => batches.push(batch),
-            Ok(None) if batches.is_empty() => return Front::CutShort,
-            Err(_) if batches.is_empty() => return Front::Damaged,
-            _ => break,
+/// Fails if the newest index pieces have gone. A run removes its file only after it has committed its end.
+pub(super) async fn check_runs(store: &Store, index: &Index) -> Result<()> {
+    for (_, run) in index.head.runs() {
+        if store.read(&layout::run_key(run.since, run.id), 0).await?.is_none()
+            && Index::load(store).await?.head.runs().any(|(_, open)| open.id == run.id)
+        {
+            let (piece, file) = (layout::piece_key(index.head.number + 1), layout::run_key(run.since, run.id));
+            return Err(Error::damaged(format_args!("{piece} or {file} is missing")).hint(REPAIR).at(store));
         }
     }
-    Front::Block(batches, bytes.len() - rest.len())
+    Ok(())
 }
 
-/// Offsets lie outside a batch's checksum.
-fn in_order(batches: &[Batch], next_offset: &mut i64) -> bool {
-    let follows = |batch: &Batch| std::mem::replace(next_offset, batch.offsets().end) <= batch.offsets().start;
-    !batches.is_empty() && batches.iter().all(follows)
+pub(super) fn unless_damaged<T>(outcome: Result<T>) -> Result<Option<T>> {
+    if is_damage(&outcome) { Ok(None) } else { outcome.map(Some) }
 }

@@ -6,7 +6,7 @@ use super::Traffic;
 use crate::Result;
 use crate::batch::{Batch, Codec, is_time};
 
-/// Counts of a block, a segment or a whole tape.
+/// Counts of a block, a partition or a whole cassette.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stats {
     /// How many records.
@@ -28,7 +28,7 @@ pub struct Stats {
 
 impl Stats {
     /// Counts the batches, and adds them to `traffic`. Compressed ones are judged by their headers where possible.
-    pub(super) fn of(batches: &[Batch], traffic: &mut Traffic) -> Self {
+    pub(crate) fn of(batches: &[Batch], traffic: &mut Traffic) -> Self {
         let mut stats = Self::default();
         for batch in batches {
             stats.records += u64::from(batch.record_count());
@@ -60,6 +60,15 @@ impl Stats {
                 *self + Self { earliest_ms: Some(first_ms), latest_ms: Some(last_ms.max(first_ms)), ..Self::default() };
             traffic.add(first_ms, last_ms, records);
         }
+    }
+
+    /// Its records, spread evenly over its times.
+    pub(super) fn spread(&self) -> Traffic {
+        let mut traffic = Traffic::default();
+        if let Some((earliest_ms, latest_ms)) = self.earliest_ms.zip(self.latest_ms) {
+            traffic.add(earliest_ms, latest_ms, self.records);
+        }
+        traffic
     }
 
     /// From the earliest time to the latest.

@@ -46,6 +46,11 @@ impl Traffic {
         }
     }
 
+    /// Forgets the buckets that end before a time.
+    pub(super) fn drop_before(&mut self, time_ms: i64) {
+        self.counts = self.counts.split_off(&(time_ms >> self.shift()));
+    }
+
     /// The records in each of `count` equal stretches from one time to another.
     pub fn columns(&self, first_ms: i64, last_ms: i64, count: usize) -> Vec<f64> {
         let column_of =

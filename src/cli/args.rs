@@ -6,6 +6,8 @@ use ktape::cassette::Store;
 use ktape::pipeline::{Creation, Pattern, Position, Selection, Timestamps, TopicFilter, Window};
 use ktape::{Error, MAX_PARTITIONS, Result, check_topic_name};
 
+use super::Context;
+
 #[derive(clap::Args)]
 pub struct CassetteArgs {
     /// The cassette: a folder, or an s3://, gs:// or az:// URL
@@ -23,14 +25,11 @@ pub struct CassetteArgs {
 }
 
 impl CassetteArgs {
-    pub fn selection(&self) -> Result<Selection> {
+    pub fn selection(&self, context: &Context) -> Result<Selection> {
         let location = self.location.as_ref().or(self.cassette.as_ref());
-        let store =
-            Store::at(location.ok_or_else(|| Error::usage("no cassette is named").hint("give its folder or URL"))?)?;
-        Ok(Selection {
-            store,
-            filter: TopicFilter { names: Vec::new(), include: self.include.clone(), exclude: self.exclude.clone() },
-        })
+        let location = location.ok_or_else(|| Error::usage("no cassette is named").hint("give its folder or URL"))?;
+        let filter = TopicFilter { names: Vec::new(), include: self.include.clone(), exclude: self.exclude.clone() };
+        Ok(Selection { filter, ..context.selection(Store::at(location)?)? })
     }
 }
 

@@ -97,7 +97,7 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
             }
             Location::Topic(cluster, topic)
         }
-        None => Location::Cassette(args.cassette.selection()?),
+        None => Location::Cassette(args.cassette.selection(context)?),
     };
     let options =
         CatOptions { window: args.window.window(), follow: args.follow, timeout: args.timeout, grep: args.grep };

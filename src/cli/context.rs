@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use ktape::Result;
+use ktape::cassette::{Identities, Store};
 use ktape::kafka::Cluster;
-use ktape::pipeline::Job;
+use ktape::pipeline::{Job, Selection};
 
 use super::connection::{ConnectionArgs, Role};
 use super::progress::ProgressDisplay;
@@ -12,11 +13,23 @@ use super::progress::ProgressDisplay;
 pub struct Context {
     pub connection: ConnectionArgs,
     pub json: bool,
+    /// What `--identity` gave.
+    pub identity: Vec<String>,
     /// The first Ctrl-C or SIGTERM stops it.
     pub job: Job,
 }
 
 impl Context {
+    pub fn identities(&self) -> Result<Identities> {
+        // Scripts pass variables that are not set.
+        Identities::parse(&Vec::from_iter(self.identity.iter().filter(|text| !text.is_empty())))
+    }
+
+    /// All of a cassette, with the user's keys.
+    pub fn selection(&self, store: Store) -> Result<Selection> {
+        Ok(Selection { identities: self.identities()?, ..Selection::whole(store) })
+    }
+
     pub async fn cluster(&self, role: Role) -> Result<Cluster> {
         self.job.unless_stopped(Cluster::connect(self.connection.settings(role)?)).await
     }

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use ktape::cassette::{Cassette, Store};
-use ktape::jobs::export::{to_avro, to_kcr};
+use ktape::jobs::export::{to_avro, to_kcr, to_segments};
 use ktape::pipeline::{Ending, Job, Outcome};
 use ktape::{At, Error, Result};
 use serde_json::json;
@@ -15,9 +15,10 @@ use super::{Context, Status, report};
 const EXAMPLES: &str = "\
 Examples:
   ktape export cassettes/orders-20260301-090000 --format avro --output orders.avro
-  ktape export monday --include orders --from -10m --format kcr --output kcr-orders";
+  ktape export monday --include orders --from -10m --format kcr --output kcr-orders
+  ktape export monday --format segments --output kafka-logs";
 
-/// Write a cassette as an Avro file, or as a cassette for kcr
+/// Write a cassette as an Avro file, as Kafka's log segments, or as a cassette for kcr
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -26,7 +27,7 @@ pub struct Args {
     /// What to write
     #[arg(long, value_enum, ignore_case = true)]
     format: ExportFormat,
-    /// The new folder for kcr; the new file, or - for standard output, for Avro
+    /// The new folder for kcr and segments; the new file, or - for standard output, for Avro
     #[arg(short, long, value_name = "PATH")]
     output: PathBuf,
     #[command(flatten)]
@@ -39,21 +40,24 @@ enum ExportFormat {
     Kcr,
     /// An Avro container file, with nothing lost
     Avro,
+    /// Kafka's own log folders, with the original offsets
+    Segments,
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
     let (window, job, to_stdout) = (args.window.window(), &context.job, args.output == Path::new("-"));
-    if to_stdout && (context.json || args.format == ExportFormat::Kcr) {
+    if to_stdout && (context.json || args.format != ExportFormat::Avro) {
         return Err(Error::usage("--output - goes with --format avro, and without --json"));
     }
     let output = Store::at(&args.output)?;
     if output.is_bucket() {
         return Err(Error::usage("--output takes a local path").hint("export to a disk, and copy from there"));
     }
-    let cassette = context.job.unless_stopped(args.cassette.selection()?.open(&window)).await?;
+    let cassette = context.job.unless_stopped(args.cassette.selection(context)?.open(&window)).await?;
     let exporting = async {
         match args.format {
             ExportFormat::Kcr => to_kcr(&cassette, window.max_records, &output, job).await,
+            ExportFormat::Segments => to_segments(&cassette, window.max_records, &output, job).await,
             ExportFormat::Avro if to_stdout => to_avro(&cassette, window.max_records, &mut io::stdout(), job).await,
             ExportFormat::Avro => to_avro_file(&cassette, window.max_records, &args.output, job).await,
         }

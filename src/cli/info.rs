@@ -1,8 +1,11 @@
 //! `ktape info`.
 
+use std::time::Duration;
+
 use ktape::Result;
+use ktape::batch::now_ms;
 use ktape::cassette::{Cassette, RecordedTopic, Stats, Traffic};
-use ktape::pipeline::{Selection, Window};
+use ktape::pipeline::Selection;
 use serde_json::{Value, json};
 
 use super::args::CassetteArgs;
@@ -18,11 +21,11 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
-    describe(&args.cassette.selection()?, context).await
+    describe(&args.cassette.selection(context)?, context).await
 }
 
-pub async fn describe(tape: &Selection, context: &Context) -> Result<Status> {
-    let cassette = context.job.unless_stopped(tape.open(&Window::default())).await?;
+pub async fn describe(selection: &Selection, context: &Context) -> Result<Status> {
+    let cassette = context.job.unless_stopped(selection.open_index()).await?;
     let sounds = context.job.unless_stopped(Sounds::of(&cassette)).await?;
     if context.json {
         let mut object = as_json(&cassette);
@@ -53,9 +56,48 @@ fn facts(cassette: &Cassette) -> Vec<(&'static str, String)> {
     }
     facts.extend(show::rhythm(&traffic(cassette), &stats, show::SPARKLINE_COLUMNS).map(|line| ("traffic", line)));
     facts.extend(cassette.origin.header_timestamp.as_ref().map(|name| ("paced by", format!("the header {name}"))));
+    facts.extend(freshness(cassette).map(|text| ("recorded", text)));
+    if cassette.origin.cluster_id.is_some() {
+        let known = cassette.topics.iter().filter(|topic| topic.description.settings.is_known()).count();
+        facts.push((
+            "settings",
+            format!("saved for {known} of {}", show::counted(cassette.topics.len() as u64, "topic")),
+        ));
+        facts.push(("groups", groups_in_words(cassette)));
+    }
+    facts.extend(cassette.recipients().iter().map(|recipient| ("encrypted", format!("to {recipient:.80}"))));
+    facts.extend(cassette.topics.iter().filter_map(|topic| {
+        Some((
+            "deleted",
+            format!("{}, found gone at {}", topic.description.name, show::time(topic.description.deleted_ms?)),
+        ))
+    }));
     facts.extend(cassette.notes().into_iter().map(|note| ("note", note)));
     facts.extend(cassette.losses().iter().map(|(partition, loss)| ("lost", format!("{partition}, {loss}"))));
     facts
+}
+
+fn freshness(cassette: &Cassette) -> Option<String> {
+    let (partition, time_ms) = cassette.oldest_partition().filter(|_| cassette.origin.cluster_id.is_some())?;
+    Some(time_ms.map_or_else(
+        || format!("{partition} has never been recorded to its end"),
+        |time_ms| {
+            let age = Duration::from_millis((now_ms() - time_ms).max(0).unsigned_abs());
+            format!("up to {} ({} ago)", show::time(time_ms), show::duration(age))
+        },
+    ))
+}
+
+fn groups_in_words(cassette: &Cassette) -> String {
+    let live =
+        || cassette.topics.iter().filter(|topic| topic.description.deleted_ms.is_none()).map(|topic| &topic.groups);
+    let problem =
+        live().find_map(|groups| groups.problem.as_ref()).map(|problem| format!("; in the last run: {problem}"));
+    let saved = match live().filter_map(|groups| groups.saved_ms).min() {
+        Some(time_ms) => format!("{}, as of {}", show::number(cassette.groups().len() as u64), show::time(time_ms)),
+        None => "not saved".to_owned(),
+    };
+    saved + &problem.unwrap_or_default()
 }
 
 fn print_topics(cassette: &Cassette) -> Result<()> {
@@ -84,6 +126,10 @@ fn as_json(cassette: &Cassette) -> Value {
             "cluster_id": cassette.origin.cluster_id,
             "header_timestamp": cassette.origin.header_timestamp,
             "closed": cassette.closed,
+            "format_version": cassette.format_version,
+            "recipients": cassette.recipients(),
+            "recorded_until_ms": cassette.oldest_partition().and_then(|(_, time_ms)| time_ms),
+            "groups": cassette.groups().keys().collect::<Vec<_>>(),
             "partitions": cassette.partitions().count(),
             "stored_bytes": stored_bytes(cassette),
             "traffic": stats.earliest_ms.zip(stats.latest_ms).map(columns),
@@ -93,19 +139,24 @@ fn as_json(cassette: &Cassette) -> Value {
 }
 
 fn topic_as_json(topic: &RecordedTopic) -> Value {
-    let partitions = topic.partitions.iter().map(|track| {
-        let (partition, offsets) = (track.partition().index, &track.offsets);
+    let partitions = topic.partitions.iter().map(|own| {
+        let (partition, offsets) = (own.partition().index, &own.offsets);
         with_stats(
-            track.stats(),
-            json!({"partition": partition, "from": offsets.start, "until": offsets.end, "losses": track.losses}),
+            own.stats(),
+            json!({"partition": partition, "from": offsets.start, "until": offsets.end, "losses": own.losses}),
         )
     });
     with_stats(
         topic.stats(),
         json!({
             "name": topic.description.name,
-            "stored_bytes": topic.stored_bytes,
+            "id": topic.description.id,
+            "stored_bytes": topic.stored_bytes(),
             "settings": topic.description.settings.values,
+            "replication_factor": topic.description.replication_factor,
+            "deleted_ms": topic.description.deleted_ms,
+            "groups_saved_ms": topic.groups.saved_ms,
+            "groups_problem": topic.groups.problem,
             "partitions": partitions.collect::<Vec<_>>(),
         }),
     )
@@ -126,5 +177,5 @@ fn traffic(cassette: &Cassette) -> Traffic {
 }
 
 fn stored_bytes(cassette: &Cassette) -> u64 {
-    cassette.topics.iter().map(|topic| topic.stored_bytes).sum()
+    cassette.topics.iter().map(|topic| topic.stored_bytes()).sum()
 }

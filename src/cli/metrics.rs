@@ -92,6 +92,11 @@ impl CounterCollector {
         }
         let help = "How far reading is behind the ends of its partitions.";
         out.encode_descriptor("lag_offsets", help, None, Gauge)?.encode_gauge(&counters.lag())?;
+        if let Some(age) = counters.cassette_age() {
+            let help = "How long ago the cassette's oldest partition was last recorded to its end.";
+            out.encode_descriptor("cassette_age", help, Some(&Unit::Seconds), Gauge)?
+                .encode_gauge(&age.as_secs_f64())?;
+        }
         let duration = counters.durations().into_values().max().unwrap_or_default();
         for (name, help, time) in [
             ("elapsed", "The time since the start.", counters.elapsed()),

@@ -18,6 +18,7 @@ mod process;
 mod progress;
 mod prune;
 mod record;
+mod repair;
 mod report;
 mod restore;
 mod send;
@@ -53,6 +54,10 @@ struct Cli {
     verb: Verb,
     #[command(flatten, next_help_heading = "Output")]
     output: OutputArgs,
+    /// The secret key of an encrypted cassette, as a file from age-keygen; may be repeated
+    #[arg(long, global = true, value_name = "FILE", env = "KTAPE_IDENTITY", hide_env_values = true)]
+    #[arg(help_heading = "Encryption")]
+    identity: Vec<String>,
 }
 
 #[derive(clap::Args)]
@@ -74,6 +79,7 @@ enum Verb {
     Info(info::Args),
     Verify(verify::Args),
     Prune(prune::Args),
+    Repair(repair::Args),
     Export(export::Args),
     Cat(cat::Args),
     Send(send::Args),
@@ -90,7 +96,7 @@ enum Verb {
 
 pub fn main() -> ExitCode {
     let job = Job::default();
-    let (Cli { verb, output }, connection) = match parse() {
+    let (Cli { verb, output, identity }, connection) = match parse() {
         Ok(cli) => cli,
         Err(error) => return ExitCode::from(report::usage(&error) as u8),
     };
@@ -104,7 +110,7 @@ pub fn main() -> ExitCode {
             if let Some(address) = &output.metrics_address {
                 metrics::serve(address, Arc::clone(&job.counters)).await?;
             }
-            run(verb, &Context { connection, json, job: job.clone() }).await
+            run(verb, &Context { connection, json, identity, job: job.clone() }).await
         });
         // All that matters has been waited for; a name lookup that hangs should not hold up the exit.
         runtime.shutdown_background();
@@ -140,6 +146,7 @@ async fn run(verb: Verb, context: &Context) -> Result<Status> {
         Verb::Info(args) => info::run(args, context).await,
         Verb::Verify(args) => verify::run(args, context).await,
         Verb::Prune(args) => prune::run(args, context).await,
+        Verb::Repair(args) => repair::run(args, context).await,
         Verb::Export(args) => export::run(args, context).await,
         Verb::Cat(args) => cat::run(args, context).await,
         Verb::Send(args) => send::run(args, context).await,

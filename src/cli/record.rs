@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
 use ktape::Result;
-use ktape::cassette::Store;
+use ktape::cassette::{Recipients, Store};
 use ktape::jobs::record::{RecordOptions, Recording};
 use ktape::pipeline::{Pattern, TopicFilter, parse_duration};
 use serde_json::json;
@@ -53,7 +53,10 @@ pub struct Args {
     #[arg(long, value_name = "GROUP", value_parser = NonEmptyStringValueParser::new())]
     #[arg(requires = "cassette", conflicts_with = "group_id")]
     share: Option<String>,
-    /// How often the recording is made durable, and settings and groups' offsets are saved
+    /// Encrypt to this public key from age-keygen, or to those in this file; may be repeated
+    #[arg(long, value_name = "RECIPIENT", help_heading = "Encryption")]
+    encrypt_to: Vec<String>,
+    /// How often the records are committed, with the topics' settings and the groups' offsets
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "1m")]
     seal_interval: Duration,
     #[command(flatten)]
@@ -71,6 +74,8 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
         group_id: args.group_id,
         share: args.share,
         fresh,
+        recipients: Recipients::parse(&args.encrypt_to)?,
+        identities: context.identities()?,
         ..RecordOptions::new(TopicFilter { names: args.topic, include: args.include, exclude: args.exclude })
     };
     let cluster = context.cluster(Role::Consumer).await?;

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use ktape::batch::{Loss, TopicPartition};
 use ktape::pipeline::{Ending, Job, Outcome};
 use ktape::{At, Error, ErrorKind, Result};
 use serde_json::{Value, json};
@@ -131,19 +132,23 @@ fn per_second(outcome: &Outcome) -> f64 {
     if outcome.elapsed.is_zero() { 0.0 } else { outcome.records as f64 / outcome.elapsed.as_secs_f64() }
 }
 
-fn with_outcome(fields: Value, outcome: &Outcome) -> Value {
-    let losses = outcome.losses.iter().map(|(partition, loss)| {
+pub fn losses_as_json(losses: &[(TopicPartition, Loss)]) -> Value {
+    let objects = losses.iter().map(|(partition, loss)| {
         let mut object = json!(loss);
         (object["topic"], object["partition"]) = (json!(*partition.topic), json!(partition.index));
         object
     });
+    objects.collect()
+}
+
+fn with_outcome(fields: Value, outcome: &Outcome) -> Value {
     let mut object = json!({
         "records": outcome.records,
         "bytes": outcome.bytes,
         "seconds": outcome.elapsed.as_secs_f64(),
         "records_per_second": per_second(outcome),
         "interrupted": outcome.ending == Ending::Interrupted,
-        "losses": losses.collect::<Vec<_>>(),
+        "losses": losses_as_json(&outcome.losses),
         "failures": outcome.failures.iter().map(error_as_json).collect::<Vec<_>>(),
     });
     for (name, value) in fields.as_object().into_iter().flatten() {

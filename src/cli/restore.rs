@@ -2,7 +2,7 @@
 
 use ktape::Result;
 use ktape::jobs::restore::{Groups, RaisedRetention, Restoration, RestoreOptions};
-use ktape::pipeline::{Renaming, TopicMap, Window};
+use ktape::pipeline::{Renaming, Selection, TopicMap};
 use serde_json::{Value, json};
 
 use super::args::{CassetteArgs, WindowArgs, pair};
@@ -38,6 +38,9 @@ pub struct Args {
     /// Finish a restore that was interrupted
     #[arg(long)]
     resume: bool,
+    /// Restore all that is readable of a damaged cassette, name the rest, and exit with 3
+    #[arg(long)]
+    skip_damaged: bool,
     /// Run the checks and print the plan, but change nothing
     #[arg(long)]
     dry_run: bool,
@@ -54,7 +57,8 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
         replication_factor: args.replication_factor,
         resume: args.resume,
     };
-    let cassette = context.job.unless_stopped(args.cassette.selection()?.open(&Window::default())).await?;
+    let selection = Selection { skip_damaged: args.skip_damaged, ..args.cassette.selection(context)? };
+    let cassette = context.job.unless_stopped(selection.open_uncut()).await?;
     let cluster = context.cluster(Role::Producer).await?;
     let restoration = context.job.unless_stopped(Restoration::prepare(&cluster, cassette, &options)).await?;
     note_raised_retention(&restoration);

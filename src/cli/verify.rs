@@ -1,17 +1,20 @@
 //! `ktape verify`.
 
-use ktape::Result;
-use ktape::jobs::verify::verify;
-use ktape::pipeline::{Renaming, TopicMap, Window};
+use std::time::Duration;
+
+use ktape::jobs::verify::{VerifyOptions, verify};
+use ktape::pipeline::{Renaming, TopicMap, parse_duration};
+use ktape::{Error, Result};
 use serde_json::json;
 
-use super::args::CassetteArgs;
+use super::args::{CassetteArgs, WindowArgs};
 use super::connection::Role;
 use super::{Context, Status, report};
 
 const EXAMPLES: &str = "\
 Examples:
   ktape verify s3://backups/prod
+  ktape verify s3://backups/prod --from -1d --max-age 10m
   ktape -b new-cluster:9092 verify s3://backups/prod --against-cluster";
 
 /// Read every byte of a cassette, and check that it is whole
@@ -20,25 +23,44 @@ Examples:
 pub struct Args {
     #[command(flatten)]
     cassette: CassetteArgs,
+    /// Fail if a partition was last recorded to its end longer ago than this
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    max_age: Option<Duration>,
     /// Also compare it, record by record, with a copy that was restored
     #[arg(long)]
     against_cluster: bool,
     /// The renamings that the restore was given
     #[arg(long, value_name = "OLD=NEW", requires = "against_cluster")]
     topic_map: Vec<Renaming>,
+    #[command(flatten)]
+    window: WindowArgs,
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
-    let cassette = context.job.unless_stopped(args.cassette.selection()?.open(&Window::default())).await?;
+    let (selection, window) = (args.cassette.selection(context)?, args.window.window());
+    if window.max_records.is_some() {
+        return Err(
+            Error::usage("verify reads whole blocks, and takes no --max-records").hint("use --from and --until")
+        );
+    }
     let cluster = if args.against_cluster { Some(context.cluster(Role::Consumer).await?) } else { None };
-    let map = TopicMap(args.topic_map);
-    let copy = cluster.as_ref().map(|cluster| (cluster, &map));
-    let outcome = context.with_progress("verifying", verify(&cassette, copy, &context.job)).await?;
+    let options = VerifyOptions { window, max_age: args.max_age, copy: cluster.zip(Some(TopicMap(args.topic_map))) };
+    let (cassette, outcome) = context.with_progress("verifying", verify(&selection, &options, &context.job)).await?;
+    // Those that an earlier run reported are listed too, though they do not fail this one.
+    let mut losses = outcome.losses.clone();
+    losses.extend(cassette.losses().into_iter().filter(|loss| !outcome.losses.contains(loss)));
     let fields = json!({
         "cassette": cassette.store.to_string(),
         "topics": cassette.topics.len(),
         "partitions": cassette.partitions().count(),
         "closed": cassette.closed,
+        "age_seconds": context.job.counters.cassette_age().map(|age| age.as_secs_f64()),
+        "losses": report::losses_as_json(&losses),
     });
-    report::summary(context, if args.against_cluster { "verified and compared" } else { "verified" }, &outcome, fields)
+    let done = match outcome.failures.is_empty() {
+        true if args.against_cluster => "verified and compared",
+        true => "verified",
+        false => "read",
+    };
+    report::summary(context, done, &outcome, fields)
 }

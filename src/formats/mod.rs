@@ -3,7 +3,9 @@
 pub(crate) mod avro;
 mod input;
 pub mod jsonl;
+pub(crate) mod kcr;
 mod record;
+pub(crate) mod segments;
 
 pub use input::{Input, InputRecords};
 pub use record::InputRecord;

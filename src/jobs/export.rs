@@ -5,9 +5,10 @@ use std::io::Write;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
-use crate::batch::{Chunk, Loss, LossCause, TopicPartition};
-use crate::cassette::{Cassette, Store, kcr};
-use crate::formats::avro;
+use crate::batch::{Batch, Chunk, Loss, LossCause, TopicPartition};
+use crate::cassette::{Cassette, Store};
+use crate::formats::segments::SegmentWriter;
+use crate::formats::{avro, kcr};
 use crate::pipeline::{Job, Outcome, Source};
 use crate::{At, Error, Parameter, Result};
 
@@ -54,9 +55,7 @@ pub async fn to_kcr(cassette: &Cassette, max_records: Option<u64>, store: &Store
         let problem = format!("a kcr cassette holds one topic, and this one has {}", cassette.topics.len());
         return Err(Error::usage(problem).hint_with("pick one", Parameter::Include));
     };
-    if !store.is_vacant().await? {
-        return Err(Error::failed(format_args!("{store} is not empty")).hint("choose a new or empty folder"));
-    }
+    check_vacant(store).await?;
     let (name, partitions) = (&topic.description.name, topic.description.partitions);
     kcr::save_manifest(store, name, partitions).await?;
 
@@ -93,6 +92,38 @@ pub async fn to_kcr(cassette: &Cassette, max_records: Option<u64>, store: &Store
     }
     omissions.0.into_iter().for_each(|(partition, loss)| job.report_loss(&partition, loss));
     Ok(job.outcome(true))
+}
+
+/// Writes Kafka's log segments with the original offsets, a folder for each partition.
+pub async fn to_segments(cassette: &Cassette, max_records: Option<u64>, store: &Store, job: &Job) -> Result<Outcome> {
+    check_vacant(store).await?;
+    if let Some(twice) =
+        Vec::from_iter(cassette.partitions()).windows(2).find(|pair| pair[0].partition() == pair[1].partition())
+    {
+        return Err(Error::failed("several files hold its records, so it has no one order").at(twice[0].partition()));
+    }
+    let mut parts = encoded(cassette, max_records, job, |chunk| {
+        Ok(Chunk { batches: chunk.batches.iter().map(Batch::anonymous).collect(), ..chunk })
+    });
+    let mut next = parts.try_next().await?;
+    for recorded in cassette.partitions() {
+        let (mut segments, mut records) = (SegmentWriter::new(store, recorded.partition(), recorded.offsets.start), 0);
+        while let Some(chunk) = next.take_if(|chunk| chunk.partition == *recorded.partition()) {
+            segments.append(&chunk.batches).await?;
+            job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
+            records += chunk.record_count();
+            next = parts.try_next().await?;
+        }
+        segments.finish((records == recorded.stats().records).then_some(recorded.offsets.end)).await?;
+    }
+    Ok(job.outcome(true))
+}
+
+async fn check_vacant(store: &Store) -> Result<()> {
+    if store.is_vacant().await? {
+        return Ok(());
+    }
+    Err(Error::failed(format_args!("{store} is not empty")).hint("choose a new or empty folder"))
 }
 
 /// The cassette's chunks, partition after partition, encoded on every core until the job is stopped.

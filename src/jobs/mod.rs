@@ -5,6 +5,7 @@ pub mod export;
 pub mod play;
 pub mod prune;
 pub mod record;
+pub mod repair;
 pub mod restore;
 pub mod send;
 pub mod verify;

@@ -1,18 +1,33 @@
-//! Drops a cassette's old segments.
+//! Drops a cassette's old records, or whole topics.
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::cassette::{Cassette, Dropped, RecordedTopic};
+use crate::cassette::index::PartitionKey;
+use crate::cassette::maintenance::{Pruner, Removal};
+use crate::cassette::{Cassette, Dropped, RecordedPartition, RecordedTopic, is_native};
 use crate::pipeline::{Position, Selection, Window};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
-const TRACKS_AT_ONCE: usize = 8;
+const PARTITIONS_AT_ONCE: usize = 256;
+/// Another prune may commit first, after which this one plans again.
+const ATTEMPTS: usize = 5;
 
-/// What to drop.
+/// What to remove from the chosen topics.
+#[derive(Clone, Copy, Debug)]
+pub enum PruneAction {
+    /// The blocks whose records all lie before a position. Compacted topics are kept whole.
+    Before(Position),
+    /// The same, and from compacted topics the records that a later one had replaced before that position.
+    Compact(Position),
+    /// The topics altogether.
+    Forget,
+}
+
+/// How to prune.
 #[derive(Clone, Debug)]
 pub struct PruneOptions {
-    /// Whole segments that lie before this go.
-    pub before: Position,
+    /// What to remove.
+    pub action: PruneAction,
     /// Only in these partitions; in all if empty.
     pub partitions: Vec<i32>,
     /// Counts, and changes nothing.
@@ -30,37 +45,108 @@ pub struct Pruned {
     pub kept_whole: Option<&'static str>,
 }
 
-/// Safe beside a recorder, and safe to cut off: the cassette verifies at every step.
-pub async fn prune(tape: &Selection, options: &PruneOptions) -> Result<Vec<Pruned>> {
-    let window = Window { partitions: options.partitions.clone(), ..Window::default() };
-    let kept = tape.open(&Window { from: Some(options.before), ..window.clone() }).await?;
-    let cassette = tape.open(&window).await?;
-    if !cassette.has_seals().await? {
-        return Err(Error::failed(format_args!("{} is in kcr's format, which has no segments to drop", tape.store))
-            .hint("`ktape export --from` writes a shorter copy"));
+#[derive(Debug, PartialEq)]
+enum Treatment {
+    Drop(Position),
+    Compact(Position),
+    Forget,
+    Keep(&'static str),
+}
+
+/// Safe beside recorders, readers and other prunes, and safe to kill: the cassette verifies at every step.
+pub async fn prune(selection: &Selection, options: &PruneOptions) -> Result<Vec<Pruned>> {
+    if !is_native(&selection.store).await? {
+        selection.open_index().await?;
+        return Err(Error::failed(format_args!("{} is in kcr's format, which cannot be pruned", selection.store))
+            .hint("export a window of it to get a shorter copy"));
     }
-    let mut pruned = Vec::new();
-    for topic in &cassette.topics {
-        let (mut dropped, kept_whole) = (Dropped::default(), reason_to_keep(&cassette, topic));
-        let kept = kept.topic(&topic.description.name).filter(|_| kept_whole.is_none());
-        let pairs = topic.partitions.iter().zip(kept.iter().flat_map(|kept| &kept.partitions));
-        let pairs = pairs.filter(|(track, kept)| track.partition() == kept.partition());
-        let drops = stream::iter(pairs).map(|(track, kept)| track.drop_before(kept.offsets.start, options.dry_run));
-        let mut drops = drops.buffer_unordered(TRACKS_AT_ONCE);
-        while let Some(more) = drops.try_next().await? {
-            dropped += more;
+    // Whatever is wrong with the request shows before anything is written.
+    let mut dry_run = Pruner::open(&selection.store, &selection.identities, true).await?;
+    if options.dry_run {
+        return remove(&mut dry_run, selection, options).await;
+    }
+    choose(&dry_run, selection, options).await?;
+    drop(dry_run);
+    let mut pruner = Pruner::open(&selection.store, &selection.identities, false).await?;
+    let pruned = async {
+        let pruned = again_after_conflict(&mut pruner, async |pruner| remove(pruner, selection, options).await).await?;
+        again_after_conflict(&mut pruner, async |pruner| pruner.collect_garbage().await).await.map(|()| pruned)
+    };
+    let pruned = pruned.await;
+    let closed = pruner.close().await;
+    pruned.and_then(|pruned| closed.map(|()| pruned))
+}
+
+async fn again_after_conflict<T>(pruner: &mut Pruner, step: impl AsyncFn(&mut Pruner) -> Result<T>) -> Result<T> {
+    for _ in 1..ATTEMPTS {
+        match step(pruner).await {
+            Err(error) if error.kind() == ErrorKind::Conflict => pruner.refresh().await?,
+            outcome => return outcome,
         }
-        pruned.push(Pruned { topic: topic.description.name.clone(), dropped, kept_whole });
     }
-    Ok(pruned)
+    step(pruner).await
+}
+
+async fn choose(pruner: &Pruner, selection: &Selection, options: &PruneOptions) -> Result<Cassette> {
+    let mut cassette = pruner.cassette(|name| selection.filter.accepts(name))?;
+    selection.check_matches(&cassette)?;
+    let from = match options.action {
+        PruneAction::Before(position) | PruneAction::Compact(position) => Some(position),
+        PruneAction::Forget => None,
+    };
+    cassette.choose_partitions(&Window { from, partitions: options.partitions.clone(), ..Window::default() })?;
+    let mut compacted = cassette.clone();
+    compacted.topics.retain(|topic| matches!(treatment(topic, true, options.action), Treatment::Compact(_)));
+    compacted.check_identities().await.map(|()| cassette)
+}
+
+async fn remove(pruner: &mut Pruner, selection: &Selection, options: &PruneOptions) -> Result<Vec<Pruned>> {
+    let cassette = choose(pruner, selection, options).await?;
+    let (now_ms, is_from_cluster) = (cassette.now_ms(), cassette.origin.cluster_id.is_some());
+    let treat = |topic| treatment(topic, is_from_cluster, options.action);
+    let partitions = cassette.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |own| (topic, own)));
+    let plans = partitions.map(|(topic, partition)| async move {
+        let key = topic.key.clone().map(|topic| PartitionKey { topic, index: partition.partition().index });
+        Ok::<_, Error>(key.zip(removal(topic, partition, treat(topic), now_ms).await?))
+    });
+    let removals: Vec<_> = stream::iter(plans.collect::<Vec<_>>()).buffered(PARTITIONS_AT_ONCE).try_collect().await?;
+    let dropped = pruner.remove(removals.into_iter().flatten().collect()).await?;
+    let pruned = cassette.topics.iter().map(|topic| Pruned {
+        topic: topic.description.name.clone(),
+        dropped: topic.key.as_ref().and_then(|key| dropped.get(key)).copied().unwrap_or_default(),
+        kept_whole: if let Treatment::Keep(reason) = treat(topic) { Some(reason) } else { None },
+    });
+    Ok(pruned.collect())
+}
+
+async fn removal(
+    topic: &RecordedTopic,
+    partition: &RecordedPartition,
+    treatment: Treatment,
+    now_ms: i64,
+) -> Result<Option<Removal>> {
+    Ok(match treatment {
+        Treatment::Keep(_) => None,
+        Treatment::Forget => Some(Removal::Topic),
+        Treatment::Drop(limit) => Some(Removal::Before(limit.counted_from(now_ms).block_in(partition).await?)),
+        Treatment::Compact(limit) => {
+            let kept_ms = topic.description.settings.number("delete.retention.ms").unwrap_or(i64::MAX);
+            let before = limit.counted_from(now_ms).block_in(partition).await?;
+            Some(Removal::Replaced { before, tombstones_ms: now_ms.saturating_sub(kept_ms) })
+        }
+    })
 }
 
 /// A compacted topic's oldest record may be the only one of its key.
-fn reason_to_keep(cassette: &Cassette, topic: &RecordedTopic) -> Option<&'static str> {
+fn treatment(topic: &RecordedTopic, is_from_cluster: bool, action: PruneAction) -> Treatment {
     let settings = &topic.description.settings;
-    if settings.has_policy("compact") {
-        return Some("it is compacted");
+    match action {
+        PruneAction::Forget => Treatment::Forget,
+        _ if topic.description.settings_outdated || (is_from_cluster && !settings.is_known()) => {
+            Treatment::Keep("it may be compacted: its settings are unknown")
+        }
+        PruneAction::Compact(limit) if settings.has_policy("compact") => Treatment::Compact(limit),
+        PruneAction::Before(_) if settings.has_policy("compact") => Treatment::Keep("it is compacted"),
+        PruneAction::Before(limit) | PruneAction::Compact(limit) => Treatment::Drop(limit),
     }
-    (cassette.origin.cluster_id.is_some() && !settings.is_known())
-        .then_some("it may be compacted: its settings are unknown")
 }

@@ -1,59 +1,155 @@
-//! Reads every byte of a cassette, and checks it.
+//! Reads a cassette, and checks that it is whole and fresh.
 
-use futures::{StreamExt, TryStreamExt, stream};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use jiff::{SignedDuration, Timestamp};
 
 use super::restore::compare;
+use crate::batch::{Loss, LossCause, TopicPartition, now_ms};
 use crate::cassette::Cassette;
+use crate::cassette::maintenance::{BlockCheck, Checked};
 use crate::kafka::Cluster;
-use crate::pipeline::{Job, Outcome, Source, TopicMap};
+use crate::pipeline::{Job, Outcome, Selection, TopicMap, Window};
 use crate::{Error, Result};
 
-const TRACKS_AT_ONCE: usize = 8;
+/// What to check.
+#[derive(Clone, Debug, Default)]
+pub struct VerifyOptions {
+    /// Only the blocks that hold its records are read.
+    pub window: Window,
+    /// Fails if a partition was last recorded to its end longer ago than this.
+    pub max_age: Option<Duration>,
+    /// A cluster with a restored copy to compare the records with, and the names that the restore gave.
+    pub copy: Option<(Cluster, TopicMap)>,
+}
 
-/// Fails at the first damage, and names it. Opening the cassette has checked its chains of seals already.
-///
-/// With a `copy`, the records are also compared with those that were restored there.
-pub async fn verify(cassette: &Cassette, copy: Option<(&Cluster, &TopicMap)>, job: &Job) -> Result<Outcome> {
-    job.counters.expect_records(Some(cassette.stats().records));
+/// Reports each damage as a failure, and each loss that no run has reported as a loss. Gives what was checked too.
+pub async fn verify(selection: &Selection, options: &VerifyOptions, job: &Job) -> Result<(Cassette, Outcome)> {
+    let mut cassette = job.unless_stopped(selection.open_index()).await?;
+    cassette.notes().iter().for_each(|note| tracing::warn!("{note}"));
+    check_age(&cassette, options.max_age, job);
+    let (window, whole) = (&options.window, &selection.filter);
+    let is_whole =
+        window.from.is_none() && window.until.is_none() && window.partitions.is_empty() && !whole.has_choice();
     let checks = async {
-        match copy {
-            Some((cluster, map)) => compare(cluster, cassette, map, job).await?,
-            None => read_records(cassette, job).await?,
+        cassette.cut_to_blocks(window).await?;
+        job.counters.expect_records(Some(cassette.stats().records));
+        report_losses(&cassette, job);
+        let (mut damage, checked) = read_blocks(&cassette, job).await?;
+        damage.extend(cassette.damage().iter().cloned().chain(cassette.missing_files().await?));
+        if is_whole && cassette.format_version.is_some() {
+            damage.extend(cassette.check_the_rest(checked).await?);
         }
-        read_the_rest(cassette).await
+        let is_sound = damage.is_empty();
+        damage.into_iter().for_each(|error| job.report_failure(error));
+        match &options.copy {
+            Some((cluster, map)) if is_sound => compare_copy(selection, window, cluster, map, job).await,
+            _ => Ok(()),
+        }
     };
     job.stop.run_until_cancelled(checks).await.transpose()?;
-    cassette.losses().into_iter().for_each(|(partition, loss)| job.report_loss(&partition, loss));
-    if !cassette.has_seals().await? {
+    if cassette.format_version.is_none() {
         tracing::warn!("kcr's format has no checksums: every record could be read, and no more can be known");
+    } else if !cassette.recipients().is_empty() && selection.identities.is_empty() {
+        tracing::warn!(
+            "the records are encrypted: their checksums were checked, and with an identity they are decrypted too"
+        );
     }
-    Ok(job.outcome(true))
+    Ok((cassette, job.outcome(true)))
 }
 
-async fn read_records(cassette: &Cassette, job: &Job) -> Result<()> {
-    let mut source = Source::interleaved(cassette, None, job);
-    while let Some(chunk) = source.next().await? {
-        job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
-    }
-    let (counts, tracks) = (job.counters.by_partition(), cassette.partitions().collect::<Vec<_>>());
-    // An edited kcr cassette may have several tracks of one partition.
-    for own in tracks.chunk_by(|a, b| a.partition() == b.partition()) {
-        let (partition, promised) = (own[0].partition(), own.iter().map(|track| track.stats().records).sum::<u64>());
-        let found = counts.get(partition).copied().unwrap_or(0);
-        if found != promised {
-            return Err(
-                Error::failed(format_args!("it has {found} records, and its seals say {promised}")).at(partition)
-            );
+fn check_age(cassette: &Cassette, max_age: Option<Duration>, job: &Job) {
+    let oldest = cassette.oldest_partition();
+    job.counters.set_complete_until(oldest.and_then(|(_, time_ms)| time_ms));
+    let Some(max_age) = max_age else { return };
+    let problem = match oldest {
+        None => "it holds no topic that still exists".to_owned(),
+        Some((partition, None)) => format!("{partition} has never been recorded to its end"),
+        Some((partition, Some(time_ms))) => {
+            let age = SignedDuration::from_millis(now_ms().saturating_sub(time_ms));
+            if age.is_negative() || age.unsigned_abs() <= max_age {
+                return;
+            }
+            let (time, age) =
+                (Timestamp::from_millisecond(time_ms).unwrap_or_default(), SignedDuration::from_secs(age.as_secs()));
+            format!("{partition} is recorded only up to {time}, which is {age:#} ago")
+        }
+    };
+    job.report_failure(Error::failed(format_args!("the cassette is stale: {problem}")).hint("check the recorder"));
+}
+
+fn report_losses(cassette: &Cassette, job: &Job) {
+    for partition in cassette.partitions() {
+        // Nobody was told of what another program's files lack.
+        let unreported =
+            if cassette.format_version.is_some() { &partition.unreported_losses } else { &partition.losses };
+        for loss in unreported {
+            match loss.cause {
+                LossCause::Damaged => job.report_failure(Error::damaged(loss).at(partition.partition())),
+                _ => job.report_loss(partition.partition(), loss.clone()),
+            }
+        }
+        for loss in partition.losses.iter().filter(|loss| !unreported.contains(loss)) {
+            tracing::warn!("a loss that an earlier run reported: {}, {loss}", partition.partition());
         }
     }
-    Ok(())
 }
 
-async fn read_the_rest(cassette: &Cassette) -> Result<()> {
-    if !cassette.has_seals().await? {
-        return Ok(());
+/// Gives an error for each range that cannot be read.
+async fn read_blocks(cassette: &Cassette, job: &Job) -> Result<(Vec<Error>, Checked)> {
+    let (mut checks, mut checked) = (cassette.check_blocks(), Checked::default());
+    let (mut damaged, mut counts) = (BTreeMap::<TopicPartition, Vec<(Loss, Error)>>::new(), BTreeMap::new());
+    while let Some(check) = checks.try_next().await? {
+        checked.add(&check);
+        let BlockCheck { partition, offsets, outcome, .. } = check;
+        match outcome {
+            Ok((records, bytes)) => {
+                job.counters.add(&partition, records, bytes);
+                *counts.entry(partition).or_insert(0) += records;
+            }
+            Err(error) => {
+                let ranges = damaged.entry(partition).or_default();
+                match ranges.last_mut().filter(|(range, _)| range.until == offsets.start) {
+                    Some((range, _)) => range.until = offsets.end,
+                    None => ranges.push((Loss::new(offsets, LossCause::Damaged), error)),
+                }
+            }
+        }
     }
-    cassette.groups().await?;
-    let checks = stream::iter(cassette.partitions()).map(|track| track.check_spares());
-    checks.buffer_unordered(TRACKS_AT_ONCE).try_collect().await
+    let mut errors = Vec::new();
+    // An edited kcr cassette may have one partition several times.
+    for own in Vec::from_iter(cassette.partitions()).chunk_by(|a, b| a.partition() == b.partition()) {
+        let (partition, promised) = (own[0].partition(), own.iter().map(|one| one.stats().records).sum::<u64>());
+        let (ranges, found) =
+            (damaged.remove(partition).unwrap_or_default(), counts.get(partition).copied().unwrap_or(0));
+        // Without a key, a block at the edge of an entry can only be counted whole.
+        if ranges.is_empty() && found != promised && cassette.recipients().is_empty() {
+            errors.push(
+                Error::damaged(format_args!("it has {found} records, and the index says {promised}")).at(partition),
+            );
+        }
+        let place = |range: Loss| format!("{partition}, offsets {} to {}", range.from, range.until - 1);
+        errors.extend(ranges.into_iter().map(|(range, error)| error.at(place(range))));
+    }
+    Ok((errors, checked))
+}
+
+async fn compare_copy(
+    selection: &Selection,
+    window: &Window,
+    cluster: &Cluster,
+    map: &TopicMap,
+    job: &Job,
+) -> Result<()> {
+    let mut cassette = selection.open(window).await?;
+    for partition in cassette.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
+        Arc::make_mut(partition).losses.clear();
+    }
+    let comparison = Job::default();
+    compare(cluster, &cassette, map, &comparison).await?;
+    comparison.failures(0).into_iter().for_each(|error| job.report_failure(error));
+    Ok(())
 }

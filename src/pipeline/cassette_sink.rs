@@ -1,6 +1,6 @@
 //! The sink's way to a cassette, with no broker in between.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,8 +8,9 @@ use tokio::time::Instant;
 
 use super::target::settings_for;
 use super::{Counters, Creation, Timestamps};
-use crate::batch::{Batch, Batcher, Chunk, Codec, Record, TopicPartition, now_ms};
-use crate::cassette::{Opening, Origin, Store, TopicDescription, Writer};
+use crate::batch::{Batch, Batcher, Chunk, Codec, Record, now_ms};
+use crate::cassette::index::{Change, Index, IndexedPartition, PartitionKey, PartitionState, TopicKey};
+use crate::cassette::{Origin, Recipients, Store, TopicDescription, Writer};
 use crate::topic::check_partition_count;
 use crate::{Error, ErrorKind, Result, TopicConfig, check_topic_name};
 
@@ -27,7 +28,7 @@ pub(super) struct CassetteSink {
     /// The topic of records that name none.
     default_topic: String,
     /// By slot, each partition and its next offset.
-    ends: Vec<(TopicPartition, i64)>,
+    ends: Vec<(PartitionKey, i64)>,
     /// The writer knows the partitions before this slot.
     declared: usize,
     batcher: Batcher,
@@ -47,16 +48,16 @@ impl CassetteSink {
         timestamps: Timestamps,
         counters: Arc<Counters>,
     ) -> Result<Self> {
-        let (mut writer, existing) = Writer::open(store, &Origin::default()).await?;
+        let mut writer = Writer::open(store, &Origin::default(), &Recipients::default(), COMMIT_EVERY).await?;
+        let keys: Vec<_> = writer.index().partitions.keys().cloned().collect();
+        writer.resume(&keys).await?;
         let (mut topics, mut ends) = (Vec::new(), Vec::new());
-        for topic in existing.into_iter().flat_map(|cassette| cassette.topics) {
-            topics.push((topic.description, Vec::from_iter(ends.len()..ends.len() + topic.partitions.len())));
-            for recorded in &topic.partitions {
-                writer.resume(recorded).await?;
-                ends.push((recorded.partition().clone(), recorded.offsets.end));
-            }
+        for (key, topic) in writer.index().topics.clone() {
+            let own = keys[keys.partition_point(|own| own.topic < key)..].iter().take_while(|own| own.topic == key);
+            let first = ends.len();
+            ends.extend(own.map(|key| (key.clone(), writer.added(key).map_or(0, |added| added.until))));
+            topics.push((topic.description, Vec::from_iter(first..ends.len())));
         }
-        writer.announce().await?;
         let default_topic = match topics.as_slice() {
             [(only, _)] => only.name.clone(),
             _ => Some(store.name()).filter(|name| check_topic_name(name).is_ok()).unwrap_or_else(|| "records".into()),
@@ -102,10 +103,11 @@ impl CassetteSink {
         let (topic, slots) = &mut self.topics[target];
         if index >= slots.len() {
             check_partition_count(self.ends.len() + index + 1 - slots.len())?;
-            let name: Arc<str> = topic.name.as_str().into();
+            // Only a recorder has more than one generation of a topic.
+            let key = TopicKey { name: topic.name.as_str().into(), generation: 0 };
             for index in slots.len()..=index {
                 slots.push(self.ends.len());
-                self.ends.push((TopicPartition::new(Arc::clone(&name), index as i32), 0));
+                self.ends.push((PartitionKey { topic: key.clone(), index: index as i32 }, 0));
             }
             topic.partitions = slots.len() as i32;
         }
@@ -146,11 +148,12 @@ impl CassetteSink {
 
     /// Flushes and commits, if it is time to. Calling it often makes no small blocks.
     pub async fn dispatch(&mut self) -> Result<()> {
-        let must_commit = self.uncommitted_since.take_if(|since| since.elapsed() >= COMMIT_EVERY).is_some();
+        let is_due = |since: &mut Instant| since.elapsed() >= COMMIT_EVERY || self.writer.is_commit_due();
+        let must_commit = self.uncommitted_since.take_if(is_due).is_some();
         if must_commit || self.flushed_at.elapsed() >= FLUSH_EVERY {
             self.flush().await?;
         }
-        if must_commit { self.writer.seal().await.map(drop) } else { Ok(()) }
+        if must_commit { self.commit().await } else { Ok(()) }
     }
 
     pub async fn flush(&mut self) -> Result<()> {
@@ -163,8 +166,35 @@ impl CassetteSink {
         if self.topics.is_empty() {
             self.target(None)?;
         }
-        self.flush().await?;
-        self.writer.close().await
+        if self.writer.has_failed() {
+            return Ok(());
+        }
+        self.append_open_batches().await?;
+        match self.commit().await {
+            Err(error) if error.kind() == ErrorKind::Conflict => self.writer.withdraw().await.and(Err(error)),
+            committed => {
+                committed?;
+                self.writer.close(|_, _| {}).await
+            }
+        }
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        self.commit_with(|_, _| {}).await
+    }
+
+    async fn commit_with(&mut self, edit: impl Fn(&Index, &mut Change)) -> Result<()> {
+        let moved = self.writer.commit(|index, change| {
+            change.head.closed = false;
+            edit(index, change);
+            Ok(())
+        });
+        // Another sender may have added to a partition that we have not written to.
+        let moved: BTreeSet<_> = moved.await?.into_iter().collect();
+        for (key, end) in self.ends.iter_mut().filter(|(key, _)| moved.contains(key)) {
+            *end = self.writer.added(key).map_or(*end, |added| added.until);
+        }
+        Ok(())
     }
 
     async fn append_open_batches(&mut self) -> Result<()> {
@@ -179,21 +209,36 @@ impl CassetteSink {
 
     /// Many at once, because each declaration is a durable write.
     async fn declare_new_partitions(&mut self) -> Result<()> {
-        let new = self.ends[self.declared..].iter().map(|(partition, _)| partition.clone());
-        let openings: Vec<_> = new.map(|partition| Opening { partition, offset: 0 }).collect();
-        if !openings.is_empty() {
-            let grown = self.topics.iter().filter(|(_, slots)| slots.last() >= Some(&self.declared));
-            self.writer.begin(&Vec::from_iter(grown.map(|(topic, _)| topic.clone())), &openings).await?;
-            self.declared = self.ends.len();
+        let new: Vec<_> = self.ends[self.declared..].iter().map(|(key, _)| key.clone()).collect();
+        if new.is_empty() {
+            return Ok(());
         }
+        let grown = self.topics.iter().filter(|(_, slots)| slots.last() >= Some(&self.declared));
+        let grown: Vec<_> = grown.map(|(topic, slots)| (self.ends[slots[0]].0.topic.clone(), topic.clone())).collect();
+        self.commit_with(|index, change| {
+            let is_larger = |(key, topic): &&(TopicKey, TopicDescription)| {
+                index.topics.get(key).is_none_or(|known| known.description.partitions < topic.partitions)
+            };
+            change.descriptions.extend(grown.iter().filter(is_larger).cloned());
+            let empty = IndexedPartition { state: PartitionState::starting(0, now_ms()), entries: Vec::new() };
+            change.partitions.extend(
+                new.iter().filter(|key| !index.partitions.contains_key(key)).map(|key| (key.clone(), empty.clone())),
+            );
+        })
+        .await?;
+        self.writer.resume(&new).await?;
+        for (key, end) in &mut self.ends[self.declared..] {
+            *end = self.writer.added(key).map_or(0, |added| added.until);
+        }
+        self.declared = self.ends.len();
         Ok(())
     }
 
     async fn append(&mut self, slot: usize, batch: Batch) -> Result<()> {
-        let (partition, end) = &mut self.ends[slot];
+        let (key, end) = &mut self.ends[slot];
         *end = batch.offsets().end;
-        self.counters.add(partition, batch.record_count().into(), batch.size());
-        self.writer.append(Chunk::new(partition.clone(), vec![batch], *end)).await
+        self.counters.add(&key.at_source(), batch.record_count().into(), batch.size());
+        self.writer.append(key, Chunk::new(key.at_source(), vec![batch], *end)).await
     }
 }
 

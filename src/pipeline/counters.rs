@@ -25,6 +25,7 @@ struct Figures {
     bytes: u64,
     expected_records: Option<u64>,
     lag: u64,
+    complete_until_ms: Option<i64>,
     /// Records, and the time from the start to the latest of them.
     by_partition: BTreeMap<TopicPartition, (u64, Duration)>,
     /// Records, by how many microseconds late they were.
@@ -79,6 +80,12 @@ impl Counters {
         self.figures().lag
     }
 
+    /// How long ago a cassette's oldest partition was last recorded to its end.
+    pub fn cassette_age(&self) -> Option<Duration> {
+        let age_ms = crate::batch::now_ms().saturating_sub(self.figures().complete_until_ms?);
+        Some(Duration::from_millis(age_ms.max(0).unsigned_abs()))
+    }
+
     /// The time since the job was made.
     pub fn elapsed(&self) -> Duration {
         self.started.elapsed()
@@ -125,6 +132,10 @@ impl Counters {
 
     pub(crate) fn expect_records(&self, records: Option<u64>) {
         self.figures().expected_records = records;
+    }
+
+    pub(crate) fn set_complete_until(&self, time_ms: Option<i64>) {
+        self.figures().complete_until_ms = time_ms;
     }
 
     pub(crate) fn set_lag(&self, lag: u64) {

@@ -18,7 +18,7 @@ mod topic_sink;
 mod topics;
 mod window;
 
-pub(crate) use assignments::assignments;
+pub(crate) use assignments::{Assignments, assignments, check_start_offset, offsets_at};
 pub use counters::{Counters, Lateness};
 pub use job::{Ending, Job, Outcome};
 pub use pacer::{Control, Pace};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
 
-use super::assignments::{Assignments, Closing, assignments, next_fetched};
+use super::assignments::{Assignments, Closing, assignments_where_possible, next_fetched};
 use super::stage::{in_parallel, spawn};
 use super::{Job, Selection, Timeline, Window};
 use crate::batch::{Chunk, first_records};
@@ -50,12 +50,13 @@ impl Source {
         match location {
             Location::Topic(cluster, name) => {
                 let partitions = cluster.topic(name).await?.partitions().collect();
-                Self::of_topics(
-                    cluster,
-                    assignments(cluster, partitions, window, follow).await?,
-                    window.max_records,
-                    job,
-                )
+                let (assignments, mut failures) =
+                    assignments_where_possible(cluster, partitions, window, follow).await?;
+                if assignments.each.is_empty() {
+                    failures.pop_first().into_iter().try_for_each(|(_, error)| Err(error))?;
+                }
+                failures.into_values().for_each(|error| job.report_failure(error));
+                Self::of_topics(cluster, assignments, window.max_records, job)
             }
             Location::Cassette(_) if follow => Err(Error::usage("only a topic can be followed, not a cassette")),
             Location::Cassette(selection) => {

@@ -9,14 +9,20 @@ use crate::{Error, Result, check_topic_name};
 
 /// A regular expression that must match a whole topic name.
 #[derive(Clone, Debug)]
-pub struct Pattern(Regex);
+pub struct Pattern {
+    regex: Regex,
+    /// Its alternatives, without their escapes.
+    names: Vec<String>,
+}
 
 impl FromStr for Pattern {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
         // Alone first, so that a stray bracket cannot pair with ours.
-        Regex::new(text).and_then(|_| Regex::new(&format!("^(?:{text})$"))).map(Self).map_err(Error::usage)
+        let regex = Regex::new(text).and_then(|_| Regex::new(&format!("^(?:{text})$"))).map_err(Error::usage)?;
+        let names = text.split('|').map(|name| name.trim_matches(['^', '$', '(', ')']).replace('\\', ""));
+        Ok(Self { regex, names: names.collect() })
     }
 }
 
@@ -39,22 +45,32 @@ impl TopicFilter {
 
     /// Whether a topic is chosen.
     pub fn accepts(&self, name: &str) -> bool {
-        let matches = |pattern: &Pattern| pattern.0.is_match(name);
+        let matches = |pattern: &Pattern| pattern.regex.is_match(name);
         (self.names.is_empty() || self.names.iter().any(|own| own == name))
             && self.include.as_ref().is_none_or(matches)
             && !self.exclude.as_ref().is_some_and(matches)
     }
 
-    /// The chosen topics that a cluster has now. One of Kafka's own is found only by its name.
+    /// Whether a topic was asked for by its name, and not only matched.
+    pub fn names_exactly(&self, name: &str) -> bool {
+        self.names.iter().chain(self.include.iter().flat_map(|pattern| &pattern.names)).any(|own| own == name)
+    }
+
+    /// Whether a cluster's topic is chosen. Names that start with `__` belong to the brokers, and must be spelled out.
+    pub(crate) fn finds(&self, name: &str) -> bool {
+        self.accepts(name) && (!name.starts_with("__") || self.names_exactly(name))
+    }
+
+    /// The chosen topics that a cluster has now.
     pub(crate) async fn find(&self, cluster: &Cluster) -> Result<Vec<Topic>> {
-        let mut topics = if self.names.is_empty() {
-            cluster.all_topics().await?.into_iter().filter(|topic| !topic.internal).collect()
-        } else {
-            cluster.find_topics(&self.names.iter().map(|name| name.as_str().into()).collect::<Vec<_>>()).await?
-        };
-        topics.retain(|topic| self.accepts(&topic.name));
-        topics.dedup_by(|a, b| a.name == b.name);
-        Ok(topics)
+        let names: Vec<_> = self.names.iter().map(|name| name.as_str().into()).collect();
+        let topics = if names.is_empty() { cluster.all_topics().await? } else { cluster.find_topics(&names).await? };
+        Ok(topics.into_iter().filter(|topic| self.finds(&topic.name)).collect())
+    }
+
+    /// Whether it may leave a topic out.
+    pub(crate) fn has_choice(&self) -> bool {
+        !self.names.is_empty() || self.include.is_some() || self.exclude.is_some()
     }
 }
 
@@ -94,11 +110,11 @@ impl TopicMap {
         for (place, Renaming { old, .. }) in self.0.iter().enumerate() {
             if old != "*" && !exists(old) {
                 return Err(Error::usage(format_args!(
-                    "--topic-map names {old}, which is not among the cassette's topics"
+                    "{old} is to be renamed, and is not among the cassette's topics"
                 )));
             }
             if self.0[..place].iter().any(|earlier| earlier.old == *old) {
-                return Err(Error::usage(format_args!("--topic-map names {old} twice")));
+                return Err(Error::usage(format_args!("{old} is renamed twice")));
             }
         }
         Ok(())
@@ -115,6 +131,12 @@ mod tests {
         let filter = TopicFilter { include, exclude, ..TopicFilter::default() };
         let names = ["orders", "orders2", "payments", "prepay", "payments-dlq"];
         assert_eq!(names.map(|name| filter.accepts(name)), [true, false, true, false, false]);
+    }
+
+    #[test]
+    fn only_a_name_that_is_spelled_out_finds_a_topic_of_the_brokers() {
+        let filter = TopicFilter { include: r".*|__a\.b".parse().ok(), ..TopicFilter::default() };
+        assert_eq!(["_schemas", "__remote_log_metadata", "__a.b"].map(|name| filter.finds(name)), [true, false, true]);
     }
 
     #[test]

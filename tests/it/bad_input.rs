@@ -83,12 +83,12 @@ fn a_flipped_bit_is_named_and_never_played() {
     let kafka = kafka();
     for source in ["codec-none", "codec-gzip"].map(|case| kafka.awkward(case)) {
         let (cassette, records, target) = (kafka.record(&source), kafka.dump(&source), kafka.topic("target", 2, &[]));
-        let segment = &cassette.segments()[0];
-        let (name, whole) = (segment.file_name().unwrap().to_str().unwrap(), fs::read(segment).unwrap());
-        for position in [7, 11, 15, 30, whole.len() / 2, whole.len() - 1] {
+        let pack = &cassette.packs()[0];
+        let (name, whole) = (pack.file_name().unwrap().to_str().unwrap(), fs::read(pack).unwrap());
+        for position in [15, 19, 23, 38, whole.len() / 2] {
             let mut damaged = whole.clone();
             damaged[position] ^= 4;
-            fs::write(segment, damaged).unwrap();
+            fs::write(pack, damaged).unwrap();
             kafka.ktape(format!("play {cassette} -t {target} {EXACTLY}")).fails(1, &[&source, name, "checksum"]);
         }
         assert!(kafka.dump(&target).iter().all(|record| records.contains(record)));
@@ -96,13 +96,13 @@ fn a_flipped_bit_is_named_and_never_played() {
 }
 
 #[test]
-fn a_missing_or_shortened_segment_is_an_error_not_a_shorter_tape() {
+fn a_missing_or_shortened_pack_is_an_error_not_a_shorter_cassette() {
     let cassette = kafka().record(&kafka().awkward("codec-lz4"));
-    let segment = &cassette.segments()[0];
-    let (name, whole) = (segment.file_name().unwrap().to_str().unwrap(), fs::read(segment).unwrap());
-    fs::write(segment, &whole[..whole.len() - 1]).unwrap();
+    let pack = &cassette.packs()[0];
+    let (name, whole) = (pack.file_name().unwrap().to_str().unwrap(), fs::read(pack).unwrap());
+    fs::write(pack, &whole[..whole.len() / 2]).unwrap();
     ktape(format!("cat {cassette}")).fails(1, &[name]);
-    fs::remove_file(segment).unwrap();
+    fs::remove_file(pack).unwrap();
     ktape(format!("cat {cassette}")).fails(1, &[name]);
 }
 

@@ -14,7 +14,7 @@ fn burst_and_lull() -> (String, Cassette) {
 }
 
 #[test]
-fn it_shows_what_the_tape_holds_and_when() {
+fn it_shows_what_the_cassette_holds_and_when() {
     let (topic, cassette) = burst_and_lull();
     let info = ktape(format!("info {cassette}")).succeeds();
     for fact in [&topic, "501", "2024-01-01", "01:00:00"] {
@@ -34,17 +34,17 @@ fn json_gives_the_same_facts() {
 }
 
 #[test]
-fn it_reads_the_seals_alone() {
+fn it_reads_the_index_alone() {
     let (_, cassette) = burst_and_lull();
     let before = ktape(format!("info {cassette}")).succeeds();
-    for segment in cassette.segments() {
-        fs::write(&segment, vec![0; fs::metadata(&segment).unwrap().len() as usize]).unwrap();
+    for pack in cassette.packs() {
+        fs::write(&pack, vec![0; fs::metadata(&pack).unwrap().len() as usize]).unwrap();
     }
     assert_eq!(ktape(format!("info {cassette}")).succeeds().text(), before.text());
 }
 
 #[test]
-fn tapes_with_no_records_or_no_times_have_an_info() {
+fn cassettes_with_no_records_or_no_times_have_an_info() {
     let kafka = kafka();
     for (case, records) in [("empty", 0), ("sparse", 1), ("timestamps", 22)] {
         let cassette = kafka.record(&kafka.awkward(case));
@@ -54,14 +54,16 @@ fn tapes_with_no_records_or_no_times_have_an_info() {
 }
 
 #[test]
-fn unknown_files_and_fields_are_ignored() {
-    let (_, cassette) = burst_and_lull();
-    let before = cassette.records("");
-    for document in files_under(cassette.to_string(), ".json") {
-        fs::write(&document, fs::read_to_string(&document).unwrap().replacen('{', r#"{"added_later":[1],"#, 1))
-            .unwrap();
-        fs::write(document.with_file_name(".DS_Store"), "not ours").unwrap();
+fn it_says_how_fresh_the_cassette_is_and_what_it_holds_besides_records() {
+    let (kafka, group, start) = (kafka(), unique("readers"), now_ms());
+    let topic = kafka.topic_with("orders", 1, &numbered(3, 1));
+    kafka.judge(format!("commit {group} {topic} 0 2"));
+    let cassette = kafka.record(&topic);
+    let info = ktape(format!("info {cassette} --json")).succeeds().json();
+    assert!((start..=now_ms()).contains(&info["recorded_until_ms"].as_i64().unwrap()));
+    assert_eq!((&info["groups"], &info["topics"][0]["replication_factor"]), (&vec![group].into(), &1.into()));
+    let info = ktape(format!("info {cassette}")).succeeds();
+    for fact in ["recorded   up to 20", "settings   saved for 1 of 1 topic", "groups     1, as of 20"] {
+        assert!(info.text().contains(fact), "no {fact} in:\n{}", info.text());
     }
-    assert_eq!(ktape(format!("info {cassette} --json")).succeeds().json()["records"], 501);
-    assert_same(&cassette.records(""), &before);
 }

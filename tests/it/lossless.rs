@@ -25,16 +25,13 @@ fn every_awkward_topic_survives() {
 }
 
 #[test]
-fn kafkas_dump_log_reads_every_segment() {
+fn kafkas_dump_log_reads_every_exported_segment() {
     let (kafka, cassette) = (kafka(), Cassette::blank());
     let topics = kafka.all_awkward();
     kafka.ktape(format!("record -t {} --until now --cassette {cassette}", topics.join(" -t "))).succeeds();
-    let packed = files_under(cassette.to_string(), ".log.zst");
-    assert!(!packed.is_empty(), "uncompressed batches are stored compressed");
-    output_of(Command::new("zstd").args(["-d", "-q"]).args(packed));
-
-    let segments: Vec<_> =
-        files_under(cassette.to_string(), ".log").iter().map(|path| path.display().to_string()).collect();
+    let output = Folder::new();
+    ktape(format!("export {cassette} --format segments --output {}", output.root())).succeeds();
+    let segments: Vec<_> = files_under(output.root(), ".log").iter().map(|path| path.display().to_string()).collect();
     let mut dump_log = Command::new(project_path("tools/kafka"));
     dump_log.args(["tool", "dump-log", "--deep-iteration", "--files", &segments.join(",")]);
     let report = String::from_utf8(output_of(&mut dump_log)).unwrap();

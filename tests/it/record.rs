@@ -135,7 +135,7 @@ fn compressed_batches_are_stored_as_the_broker_holds_them() {
     kafka.writer(&topic, &["compression.type=lz4"]).batch(&records[..3000]).batch(&records[3000..]);
     let at_the_broker = format!("{}/1/data/{topic}-0/{:020}.log", variable("KAFKA_DIR"), 0);
     let cassette = kafka.record(&topic);
-    assert!(fs::read(&cassette.segments()[0]).unwrap() == fs::read(at_the_broker).unwrap());
+    assert!(fs::read(&cassette.packs()[0]).unwrap()[8..].starts_with(&fs::read(at_the_broker).unwrap()));
 }
 
 #[test]

@@ -16,7 +16,7 @@ use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig, RetryError};
 use tokio::sync::Semaphore;
 
-use super::Entry;
+use super::StoredFile;
 use crate::retry::{Retry, is_retriable};
 use crate::{Error, ErrorKind, Result};
 
@@ -88,14 +88,20 @@ impl Bucket {
         Self { url, client, uploader, root, variables, slots, has_answered: false.into() }
     }
 
-    pub async fn scan<T: Clone>(&self, folder: &str, depth: usize, start: T, visit: fn(&mut T, Entry)) -> Result<T> {
+    pub async fn scan<T: Clone>(
+        &self,
+        folder: &str,
+        depth: usize,
+        start: T,
+        visit: fn(&mut T, StoredFile),
+    ) -> Result<T> {
         let prefix = self.path(folder)?;
         let deepest = prefix.parts().count() + depth;
         let attempt = || async {
             let (mut objects, mut state) = (self.client.list(Some(&prefix)), start.clone());
             while let Some(object) = objects.try_next().await? {
                 if let Some(key) = self.key(&object.location).filter(|_| object.location.parts().count() <= deepest) {
-                    visit(&mut state, Entry { key, length: object.size });
+                    visit(&mut state, StoredFile { key, length: object.size });
                 }
             }
             Ok(state)
@@ -129,7 +135,14 @@ impl Bucket {
 
     pub async fn read_range(&self, key: &str, range: Range<u64>) -> Result<Option<Bytes>> {
         let path = self.path(key)?;
-        self.retrying(|| async { unless_missing(self.client.get_range(&path, range.clone()).await) }).await
+        let get = || async {
+            match unless_missing(self.client.get_range(&path, range.clone()).await) {
+                // A range that starts past the end is refused.
+                Err(_) if self.client.head(&path).await.is_ok_and(|object| object.size <= range.start) => Ok(None),
+                found => found,
+            }
+        };
+        self.retrying(get).await
     }
 
     pub async fn put(&self, key: &str, payload: PutPayload) -> Result<()> {

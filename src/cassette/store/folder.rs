@@ -1,6 +1,6 @@
 //! A cassette on a local disk: files for their owner only, synced in the right order.
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, IoSlice, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::Semaphore;
 
-use super::{Entry, is_content};
+use super::{StoredFile, is_content};
 
 /// Bounds the open files. Many syncs at once are cheap, as the file system commits them together.
 const OPERATIONS_AT_ONCE: usize = 32;
@@ -35,7 +35,7 @@ impl Folder {
         folder: &str,
         depth: usize,
         mut state: T,
-        visit: fn(&mut T, Entry),
+        visit: fn(&mut T, StoredFile),
     ) -> io::Result<T> {
         let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
         self.with_path(folder, move |path| {
@@ -78,12 +78,26 @@ impl Folder {
         .await
     }
 
+    /// Nothing if another process holds the lock.
+    pub async fn lock(&self) -> io::Result<Option<File>> {
+        self.with_path("", |path| {
+            let folder = File::open(path)?;
+            match folder.try_lock() {
+                Err(TryLockError::WouldBlock) => Ok(None),
+                locked => Ok(locked.map(|()| Some(folder))?),
+            }
+        })
+        .await
+    }
+
     /// As much of the range as the file has.
     pub async fn read(&self, key: &str, range: Range<u64>) -> io::Result<Option<Bytes>> {
         self.with_path(key, move |path| {
-            let Some(mut file) = unless_missing(File::open(path))? else { return Ok(None) };
+            let opened =
+                OpenOptions::new().read(true).custom_flags(rustix::fs::OFlags::NOFOLLOW.bits() as i32).open(path);
+            let Some(mut file) = unless_missing(opened)? else { return Ok(None) };
             let length = range.end.min(file.metadata()?.len()).saturating_sub(range.start);
-            file.seek(SeekFrom::Start(range.start))?;
+            file.seek(SeekFrom::Start(if length > 0 { range.start } else { 0 }))?;
             let mut bytes = Vec::with_capacity(length as usize);
             file.take(length).read_to_end(&mut bytes)?;
             Ok(Some(bytes.into()))
@@ -110,6 +124,9 @@ impl Folder {
 
     pub async fn append(&self, key: &str, pieces: Vec<Bytes>, is_new: bool, sync: bool) -> io::Result<()> {
         self.with_path(key, move |path| {
+            if is_new {
+                make_folder(parent_of(path))?;
+            }
             let mut file = OpenOptions::new().append(true).create_new(is_new).mode(0o600).open(path)?;
             let mut slices: Vec<_> = pieces.iter().map(|piece| IoSlice::new(piece)).collect();
             let mut rest = slices.as_mut_slice();
@@ -119,7 +136,7 @@ impl Folder {
                     written => IoSlice::advance_slices(&mut rest, written),
                 }
             }
-            if sync { file.sync_data() } else { Ok(()) }
+            if sync { file.sync_data().and_then(|()| File::open(parent_of(path))?.sync_all()) } else { Ok(()) }
         })
         .await
     }
@@ -148,7 +165,7 @@ impl Folder {
 }
 
 /// Links are not followed, so nothing that is listed lies outside the cassette.
-fn walk(folder: &Path, prefix: &str, depth: usize, visit: &mut dyn FnMut(Entry)) -> io::Result<()> {
+fn walk(folder: &Path, prefix: &str, depth: usize, visit: &mut dyn FnMut(StoredFile)) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         // A writer's draft, or a pruned segment, may go while we look.
@@ -156,7 +173,7 @@ fn walk(folder: &Path, prefix: &str, depth: usize, visit: &mut dyn FnMut(Entry))
             continue;
         };
         if metadata.is_file() {
-            visit(Entry { key: format!("{prefix}{name}"), length: metadata.len() });
+            visit(StoredFile { key: format!("{prefix}{name}"), length: metadata.len() });
         } else if metadata.is_dir() && depth > 1 {
             walk(&entry.path(), &format!("{prefix}{name}/"), depth - 1, visit)?;
         }

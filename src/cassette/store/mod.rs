@@ -9,10 +9,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::TryFutureExt;
 
 use self::bucket::Bucket;
 use self::folder::Folder;
-use crate::{At, Error, Result};
+use crate::{At, Error, ErrorKind, Result};
 
 /// The place of one cassette, which need not exist yet. Cheap to clone.
 #[derive(Clone, Debug)]
@@ -26,7 +27,7 @@ enum Medium {
 
 /// A file in a store.
 #[derive(Clone, Debug)]
-pub(crate) struct Entry {
+pub(crate) struct StoredFile {
     pub key: String,
     pub length: u64,
 }
@@ -83,7 +84,7 @@ impl Store {
     }
 
     /// The files up to `depth` levels below a folder, in no order. A folder that is missing has none.
-    pub(crate) async fn list(&self, key: &str, depth: usize) -> Result<Vec<Entry>> {
+    pub(crate) async fn list(&self, key: &str, depth: usize) -> Result<Vec<StoredFile>> {
         self.scan(key, depth, Vec::new(), Vec::push).await
     }
 
@@ -93,7 +94,7 @@ impl Store {
         key: &str,
         depth: usize,
         start: T,
-        visit: fn(&mut T, Entry),
+        visit: fn(&mut T, StoredFile),
     ) -> Result<T> {
         match &self.0 {
             Medium::Folder(folder) => folder.scan(key, depth, start, visit).await.at(self.show(key)),
@@ -125,7 +126,7 @@ impl Store {
         };
         if found.as_ref().is_some_and(|bytes| bytes.len() > limit_bytes) {
             return Err(
-                Error::failed(format_args!("it is past the limit of {} MiB", limit_bytes >> 20)).at(self.show(key))
+                Error::damaged(format_args!("it is past the limit of {} MiB", limit_bytes >> 20)).at(self.show(key))
             );
         }
         Ok(found)
@@ -133,13 +134,31 @@ impl Store {
 
     /// Part of a file, which must hold all of it.
     pub(crate) async fn read_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        let found = self.read_up_to(key, range.clone()).await?;
+        if range.start + found.len() as u64 == range.end { Ok(found) } else { Err(self.missing(key)) }
+    }
+
+    /// As much of a range as a file has. A missing file has nothing.
+    pub(crate) async fn read_up_to(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
         let found = match &self.0 {
-            Medium::Folder(folder) => folder.read(key, range.clone()).await.at(self.show(key))?,
-            Medium::Bucket(_) if range.is_empty() => Some(Bytes::new()),
-            Medium::Bucket(bucket) => bucket.read_range(key, range.clone()).await.at(self.show(key))?,
+            Medium::Folder(folder) => folder.read(key, range).await.map_err(Error::from),
+            Medium::Bucket(_) if range.is_empty() => Ok(None),
+            Medium::Bucket(bucket) => bucket.read_range(key, range).await,
         };
-        let whole = found.filter(|bytes| range.start + bytes.len() as u64 == range.end);
-        whole.ok_or_else(|| Error::failed("the file is missing or cut short")).at(self.show(key))
+        found.map(Option::unwrap_or_default).map_err(|error| error.at(self.show(key)))
+    }
+
+    /// The error for a file that is missing or too short.
+    pub(crate) fn missing(&self, key: &str) -> Error {
+        Error::damaged("the file is missing or cut short").at(self.show(key))
+    }
+
+    /// Keeps other senders out of a folder until the file is closed. Object storage has no such lock.
+    pub(crate) async fn lock(&self) -> Result<Option<std::fs::File>> {
+        let Medium::Folder(folder) = &self.0 else { return Ok(None) };
+        let busy =
+            || Error::new(ErrorKind::Conflict, "another program is sending to it").hint("wait until that has ended");
+        folder.lock().await.map_err(Error::from).and_then(|lock| lock.map(Some).ok_or_else(busy)).at(self)
     }
 
     /// Writes a whole file. It appears at once and entire, and is durable when this returns.
@@ -168,7 +187,7 @@ impl Store {
 
     /// Starts a file that is written piece by piece.
     pub(crate) fn create(&self, key: String) -> Upload {
-        Upload { store: self.clone(), key, buffer: Vec::new(), written_bytes: 0, synced_bytes: 0 }
+        Upload { store: self.clone(), key, buffer: Vec::new(), is_new: true }
     }
 }
 
@@ -190,27 +209,16 @@ pub(crate) struct Upload {
     key: String,
     /// An object cannot be appended to.
     buffer: Vec<Bytes>,
-    written_bytes: u64,
-    synced_bytes: u64,
+    is_new: bool,
 }
 
 impl Upload {
-    /// Syncing as we go keeps the disk busy during the fetching, rather than after it.
-    const SYNC_EVERY_BYTES: u64 = 4 << 20;
-
     pub async fn append(&mut self, pieces: Vec<Bytes>) -> Result<()> {
         let Medium::Folder(folder) = &self.store.0 else {
-            // A copy, because a slice would keep its whole fetch answer in memory.
-            self.buffer.push(pieces.concat().into());
+            self.buffer.extend(pieces);
             return Ok(());
         };
-        let is_new = self.written_bytes == 0;
-        self.written_bytes += pieces.iter().map(|piece| piece.len() as u64).sum::<u64>();
-        let sync = self.written_bytes - self.synced_bytes >= Self::SYNC_EVERY_BYTES;
-        if sync {
-            self.synced_bytes = self.written_bytes;
-        }
-        folder.append(&self.key, pieces, is_new, sync).await.at(self.store.show(&self.key))
+        folder.append(&self.key, pieces, std::mem::take(&mut self.is_new), false).await.at(self.store.show(&self.key))
     }
 
     /// Makes the file durable.
@@ -218,7 +226,9 @@ impl Upload {
         let Self { store, key, buffer, .. } = self;
         match &store.0 {
             Medium::Folder(folder) => folder.append(&key, Vec::new(), false, true).await.at(store.show(&key)),
-            Medium::Bucket(bucket) => bucket.put(&key, buffer.into_iter().collect()).await.at(store.show(&key)),
+            Medium::Bucket(bucket) => {
+                bucket.put_new(&key, buffer.into_iter().collect()).map_ok(drop).await.at(store.show(&key))
+            }
         }
     }
 }

@@ -1,201 +1,313 @@
-//! Writes a cassette: data, then its sync, then its seal, then whatever refers to the seal.
+//! Writes records to a cassette: batches become blocks, blocks go into packs, and a commit puts them in the index.
 
-mod founding;
-mod lane;
-mod pipeline;
+mod blocks;
+mod opening;
+mod packs;
+mod session;
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt, stream};
+use tokio::task::JoinHandle;
 
-use self::lane::Lane;
-use self::pipeline::Pipeline;
-use super::groups::{self, Positions};
-use super::layout::{self, Kind, Stem};
-use super::runs::Run;
-use super::seal::Seal;
-use super::segment::Place;
-use super::{Cassette, Origin, PartitionReader, RecordedPartition, Store, TopicDescription, documents};
-use crate::batch::{Batch, Chunk, TopicPartition};
-use crate::topic::check_partition_count;
-use crate::{Error, Result};
+pub(super) use self::blocks::{Block, Encoder};
+use self::blocks::{EncodedBlock, OpenPartition};
+pub(super) use self::session::Session;
+use super::files::Files;
+use super::index::{Change, Head, Index, PartitionKey, PartitionState, Run};
+use super::{Identities, Origin, Recipients, Store, recovery};
+use crate::batch::{Chunk, now_ms, trim};
+use crate::{At, Error, ErrorKind, Result, TopicConfig};
 
-const WRITES_AT_ONCE: usize = 32;
-/// What all partitions together may hold back while they wait for more.
+/// What all partitions together, and one alone, may hold back while they wait for more.
 const HELD_BYTES: usize = 32 << 20;
-/// What one segment, and all together, may keep in memory where files cannot be appended to.
-const OBJECT_BYTES: usize = 16 << 20;
-const BUFFERED_BYTES: usize = 48 << 20;
+const HELD_BYTES_EACH: usize = 128 << 10;
+/// What may be waiting to be compressed and encrypted.
+const ENCODING_BYTES: usize = 16 << 20;
+const ENCODING_BLOCKS: usize = 256;
+/// These bound what a crash leaves to be scanned or fetched again, and the size of an index piece.
+const COMMIT_AFTER_BYTES: u64 = 1 << 30;
+const COMMIT_AFTER_BLOCKS: usize = 100_000;
+/// A run expires this long after it has missed two commits.
+const GRACE: Duration = Duration::from_hours(1);
 
-/// Where a new tape starts.
-#[derive(Clone, Debug)]
-pub(crate) struct Opening {
-    pub partition: TopicPartition,
-    pub offset: i64,
-}
-
-/// One writer of one cassette. Dropping it is a crash: the cassette opens, and says that it was not closed.
+/// One run that adds records. Dropping it is a crash: the cassette opens, and says that it was not closed.
 pub(crate) struct Writer {
-    store: Store,
-    id: String,
-    lanes: HashMap<TopicPartition, Lane>,
-    pipeline: Pipeline,
-    /// The sum over the lanes.
-    buffered_bytes: usize,
-    /// The ends that its run last told of.
-    promised: BTreeMap<TopicPartition, i64>,
-    /// All that its partitions held at this time has been appended.
-    pub caught_up_ms: Option<i64>,
+    session: Session,
+    encoder: Encoder,
+    open: BTreeMap<PartitionKey, OpenPartition>,
+    /// In the order in which they were cut, each with its size.
+    encoding: VecDeque<(usize, JoinHandle<Result<EncodedBlock>>)>,
+    encoding_bytes: usize,
+    uncommitted_bytes: u64,
+    uncommitted_blocks: usize,
+    is_writing: bool,
+    /// Whether the cassette was closed before this run.
+    was_closed: bool,
+    _lock: Option<std::fs::File>,
 }
 
 impl Writer {
-    /// Starts a new cassette, or joins one of the same origin and gives what it holds.
-    pub async fn open(store: &Store, origin: &Origin) -> Result<(Self, Option<Cassette>)> {
-        let is_new = founding::found_or_join(store, origin).await?;
-        Ok((Self::new(store), if is_new { None } else { Some(Cassette::open(store, |_| true).await?) }))
+    /// Starts a cassette, or joins one of the same origin. The caller commits at least once in each `interval`.
+    pub async fn open(store: &Store, origin: &Origin, recipients: &Recipients, interval: Duration) -> Result<Self> {
+        opening::create_if_vacant(store).await?;
+        // A sender numbers its own records, so it must not take another's uncommitted ones for a crash's.
+        let lock = if origin.cluster_id.is_none() { store.lock().await? } else { None };
+        let lifetime_ms = (interval.saturating_mul(2) + GRACE).as_millis().try_into().unwrap_or(i64::MAX);
+        let was_closed = AtomicBool::new(true);
+        let join = |index: &Index, head: &mut Head| {
+            was_closed.store(head.closed, Ordering::Relaxed);
+            opening::join(index, head, origin, recipients).at(store)
+        };
+        let session = Session::open(store, lifetime_ms, join).await?;
+        Ok(Self { was_closed: was_closed.into_inner(), _lock: lock, ..Self::of(session, recipients).await? })
     }
 
-    /// The same, without reading what the cassette holds.
-    pub async fn join(store: &Store, origin: &Origin) -> Result<Self> {
-        founding::found_or_join(store, origin).await.map(|_| Self::new(store))
-    }
-
-    fn new(store: &Store) -> Self {
-        Self {
-            store: store.clone(),
-            id: layout::new_writer_id(),
-            lanes: HashMap::new(),
-            pipeline: Pipeline::new(),
-            buffered_bytes: 0,
-            promised: BTreeMap::new(),
-            caught_up_ms: None,
+    /// Takes over what expired runs left, and fences them.
+    pub(super) async fn of(session: Session, recipients: &Recipients) -> Result<Self> {
+        let mut writer = Self {
+            encoder: Encoder::new(&session, recipients)?,
+            session,
+            open: BTreeMap::new(),
+            encoding: VecDeque::new(),
+            encoding_bytes: 0,
+            uncommitted_bytes: 0,
+            uncommitted_blocks: 0,
+            is_writing: false,
+            was_closed: false,
+            _lock: None,
+        };
+        let now_ms = now_ms();
+        let has_expired = |run: &Run| run.expires_ms < now_ms;
+        if writer.index().head.runs().any(|(_, run)| has_expired(&run)) {
+            writer.recover(|run, _| has_expired(run)).await?;
+            let fence = |_: &Index, change: &mut Change| {
+                change.head.fence(has_expired);
+                Ok(())
+            };
+            writer.commit(fence).await?;
+            writer.open.clear();
         }
+        Ok(writer)
     }
 
-    /// Makes it durable that these partitions of these topics are being recorded, and from where.
-    pub async fn begin(&mut self, topics: &[TopicDescription], openings: &[Opening]) -> Result<()> {
-        check_partition_count(self.lanes.len() + openings.len())?;
-        self.describe(topics, openings).await?;
-        openings.iter().for_each(|opening| self.open_lane(&opening.partition, opening.offset));
-        self.announce().await
+    /// Whether a write failed or was cut off. The writer must then be dropped.
+    pub fn has_failed(&self) -> bool {
+        self.is_writing
     }
 
-    /// Writes the starts of the new partitions, and then the topics that refer to them.
-    pub async fn describe(&self, topics: &[TopicDescription], openings: &[Opening]) -> Result<()> {
-        topics.iter().try_for_each(|topic| crate::check_topic_name(&topic.name))?;
-        let starts = openings.iter().map(|Opening { partition, offset }| {
-            let key = Stem { offset: *offset, writer: self.id.clone() }.key(partition, Kind::Start);
-            (key, Seal::new(partition, *offset..*offset))
-        });
-        save_all(&self.store, starts.collect()).await?;
-        save_all(&self.store, topics.iter().map(|topic| (layout::topic_key(&topic.name), topic.clone())).collect())
-            .await
+    pub fn has_uncommitted(&self) -> bool {
+        let has_news = |open: &OpenPartition| open.has_added() || !open.added.losses.is_empty();
+        self.open.values().any(has_news)
     }
 
-    /// Goes on from a track's end, and gives the leader epoch there. What another left unsealed is copied into the
-    /// chain, as the source may no longer have it.
-    pub async fn resume(&mut self, track: &Arc<RecordedPartition>) -> Result<Option<i32>> {
-        self.open_lane(track.partition(), track.sealed.until);
-        let (mut reader, mut leader_epoch) = (PartitionReader::new(Arc::clone(track)), track.sealed.leader_epoch);
-        reader.seek(track.sealed.until);
-        while let Some((_, read)) = reader.advance(0).await? {
-            let chunk = read.await?;
-            leader_epoch = chunk.batches.last().and_then(Batch::leader_epoch);
-            self.append(Chunk { leader_epoch, ..chunk }).await?;
-        }
-        Ok(leader_epoch)
+    pub(super) fn into_session(self) -> Session {
+        self.session
     }
 
-    /// A lane that was used before must have been sealed since.
-    fn open_lane(&mut self, partition: &TopicPartition, offset: i64) {
-        if self.lanes.get(partition).is_none_or(|lane| lane.sealed_until() < offset) {
-            let place = Place { store: self.store.clone(), partition: partition.clone() };
-            self.lanes.insert(partition.clone(), Lane::new(place, Stem { offset, writer: self.id.clone() }));
-        }
+    /// What is committed, as last heard.
+    pub fn index(&self) -> &Index {
+        &self.session.index
     }
 
-    /// Takes a partition's next batches, waiting while too much is unwritten.
-    pub async fn append(&mut self, chunk: Chunk) -> Result<()> {
-        let hold_bytes = (HELD_BYTES / self.lanes.len().max(1)).min(128 << 10);
-        let lane = self.lanes.get_mut(&chunk.partition);
-        let lane = lane.ok_or_else(|| Error::failed("the partition was not begun").at(&chunk.partition))?;
-        let others_bytes = self.buffered_bytes.saturating_sub(lane.buffered_bytes());
-        lane.append(chunk, hold_bytes, &self.pipeline).await?;
-        if lane.buffered_bytes() >= OBJECT_BYTES {
-            lane.seal(&self.pipeline).await?;
-        }
-        self.buffered_bytes = others_bytes + lane.buffered_bytes();
-        // The largest first, which makes the fewest objects.
-        while self.buffered_bytes > BUFFERED_BYTES
-            && let Some(largest) = self.lanes.values_mut().max_by_key(|lane| lane.buffered_bytes())
-        {
-            self.buffered_bytes -= largest.buffered_bytes();
-            largest.seal(&self.pipeline).await?;
+    /// Hears of other writers' commits.
+    pub async fn refresh(&mut self) -> Result<()> {
+        self.is_writing = true;
+        self.session.index.refresh(&self.session.store).await.map(|()| self.is_writing = false)
+    }
+
+    /// Opens partitions at their ends. What another run left uncommitted is copied, as the source may no longer have it.
+    pub async fn resume(&mut self, keys: &[PartitionKey]) -> Result<()> {
+        keys.iter().for_each(|key| self.reopen(key));
+        let wanted: std::collections::BTreeSet<_> = keys.iter().collect();
+        self.is_writing = true;
+        self.recover(|_, key| wanted.contains(key)).await.map(|()| self.is_writing = false)
+    }
+
+    /// Forgets a partition, with whatever it has not committed.
+    pub fn release(&mut self, key: &PartitionKey) {
+        self.open.remove(key);
+    }
+
+    /// What an open partition has added since the last commit. Its `until` is the next offset to append.
+    pub fn added(&mut self, key: &PartitionKey) -> Option<&mut PartitionState> {
+        self.open.get_mut(key).map(|open| &mut open.added)
+    }
+
+    /// The same, beside the partition's committed state and its topic's settings.
+    pub fn known_and_added(
+        &mut self,
+        key: &PartitionKey,
+    ) -> Option<((&PartitionState, &TopicConfig), &mut PartitionState)> {
+        let Index { topics, partitions, .. } = &self.session.index;
+        let known = (&partitions.get(key)?.state, &topics.get(&key.topic)?.description.settings);
+        Some((known, &mut self.open.get_mut(key)?.added))
+    }
+
+    fn reopen(&mut self, key: &PartitionKey) {
+        match self.session.index.partitions.get(key) {
+            Some(known) => self.open.insert(key.clone(), OpenPartition::at(&known.state, !known.entries.is_empty())),
+            None => self.open.remove(key),
+        };
+    }
+
+    async fn recover(&mut self, wanted: impl Fn(&Run, &PartitionKey) -> bool) -> Result<()> {
+        let files = Files::new(&self.session.store, &Identities::default());
+        let wanted = |run: &Run, key: &PartitionKey| !self.session.is_own(run) && wanted(run, key);
+        for item in recovery::uncommitted(&files, self.index(), wanted).await? {
+            if !self.open.contains_key(&item.key) {
+                self.reopen(&item.key);
+            }
+            let Some(open) = self.open.get_mut(&item.key) else { continue };
+            open.skip_to(item.entry.until, item.leader_epoch);
+            let (pieces, traffic) = (vec![files.stored(&item.entry).await?], item.entry.stats.spread());
+            self.store(EncodedBlock { item, pieces, traffic, header_names: Vec::new() }).await?;
         }
         Ok(())
     }
 
+    /// Takes an open partition's next chunk. A chunk with a loss only moves past it: the caller notes the loss.
+    pub async fn append(&mut self, key: &PartitionKey, chunk: Chunk) -> Result<()> {
+        let hold_bytes = (HELD_BYTES / self.open.len().max(1)).min(HELD_BYTES_EACH);
+        let open = self.open.get_mut(key).ok_or_else(|| Error::failed("it is not open").at(&chunk.partition))?;
+        let (now_ms, count, mut blocks) = (now_ms(), chunk.batches.len(), Vec::new());
+        open.has_gaps |= chunk.first_gap.is_some();
+        for batch in chunk.batches {
+            // After a truncation the source repeats offsets, and a cassette cannot.
+            let Some(batch) = trim(batch, &(open.added.until..i64::MAX))? else { continue };
+            if !open.has_room(&batch) {
+                blocks.extend(open.cut(key, now_ms));
+            }
+            open.push(batch);
+        }
+        if chunk.loss.is_some() {
+            blocks.extend(open.cut(key, now_ms));
+            open.skip_to(chunk.next_offset, None);
+        } else if chunk.next_offset >= open.added.until {
+            (open.added.until, open.added.leader_epoch) = (chunk.next_offset, chunk.leader_epoch);
+        }
+        if open.held_bytes >= hold_bytes {
+            blocks.extend(open.cut(key, now_ms));
+        }
+        open.copy_last(count);
+        self.is_writing = true;
+        self.encode(blocks).await.map(|()| self.is_writing = false)
+    }
+
     /// Starts writing all that is held back. Once it is on a disk, it survives a crash of the process.
     pub async fn flush(&mut self) -> Result<()> {
-        if !self.store.is_bucket() {
-            for lane in self.lanes.values_mut() {
-                lane.write_held(&self.pipeline).await?;
+        self.is_writing = true;
+        if !self.session.store.is_bucket() {
+            self.store_held(|open| open.held_bytes > 0).await?;
+        }
+        self.session.packs.flush().await.map(|()| self.is_writing = false)
+    }
+
+    /// Whether so much is uncommitted that the next commit should not wait for its interval.
+    pub fn is_commit_due(&self) -> bool {
+        self.uncommitted_bytes >= COMMIT_AFTER_BYTES || self.uncommitted_blocks >= COMMIT_AFTER_BLOCKS
+    }
+
+    /// Commits all that was appended, and what `edit` adds to that. `edit` is called again if another writer came first.
+    ///
+    /// Gives the partitions in which another writer came first. They are open at their new ends, if they still exist,
+    /// and what was appended to them is dropped.
+    pub async fn commit(
+        &mut self,
+        mut edit: impl FnMut(&Index, &mut Change) -> Result<()>,
+    ) -> Result<Vec<PartitionKey>> {
+        self.is_writing = true;
+        self.store_held(|_| true).await?;
+        let mut overtaken = Vec::new();
+        let committed = loop {
+            let attempt = self.session.commit(|index, change| {
+                let refused = self.open.iter().filter(|(key, open)| !open.add_to(key, index, change));
+                let refused: Vec<_> = refused.map(|(key, _)| key.clone()).collect();
+                check_sole_sender(index, refused.iter().filter_map(|key| self.open.get(key)))?;
+                edit(index, change).map(|()| refused)
+            });
+            match attempt.await {
+                Ok(None) => {}
+                outcome => break outcome,
+            }
+            // The run was fenced, so a prune may have removed its packs.
+            let abandoned = std::mem::take(&mut self.open);
+            check_sole_sender(self.index(), abandoned.values())?;
+            overtaken.extend(abandoned.into_keys());
+            self.session.register(|_, _| Ok(())).await?;
+        };
+        let open = std::mem::take(&mut self.open).into_keys();
+        overtaken.extend(committed?.into_iter().flatten());
+        open.chain(overtaken.iter().cloned()).for_each(|key| self.reopen(&key));
+        (self.uncommitted_bytes, self.uncommitted_blocks) = (0, 0);
+        self.session.merge_if_due().await?;
+        self.is_writing = false;
+        Ok(overtaken)
+    }
+
+    /// Ends the run, after a last commit of its records. `edit` may change what is said of them.
+    pub async fn close(self, mut edit: impl FnMut(&Index, &mut Change)) -> Result<()> {
+        let end = self.session.end(|index, change| {
+            change.head.closed = true;
+            edit(index, change);
+        });
+        end.await
+    }
+
+    /// Ends a run that has added nothing.
+    pub async fn withdraw(self) -> Result<()> {
+        self.session.end(|_, change| change.head.closed |= self.was_closed).await
+    }
+
+    async fn store_held(&mut self, chosen: fn(&OpenPartition) -> bool) -> Result<()> {
+        let now_ms = now_ms();
+        let blocks =
+            self.open.iter_mut().filter(|(_, open)| chosen(open)).filter_map(|(key, open)| open.cut(key, now_ms));
+        let blocks = blocks.collect();
+        self.encode(blocks).await?;
+        while self.store_next().await? {}
+        Ok(())
+    }
+
+    /// Encodes blocks on every core, and stores those that are ready.
+    async fn encode(&mut self, blocks: Vec<Block>) -> Result<()> {
+        for block in blocks {
+            let encoder = self.encoder.clone();
+            self.encoding_bytes += block.bytes;
+            self.encoding.push_back((block.bytes, tokio::spawn(async move { encoder.encode(block) })));
+            while self.encoding_bytes > ENCODING_BYTES
+                || self.encoding.len() > ENCODING_BLOCKS
+                || self.encoding.front().is_some_and(|(_, block)| block.is_finished())
+            {
+                self.store_next().await?;
             }
         }
-        self.pipeline.check()
+        Ok(())
     }
 
-    /// Seals all that was appended, and gives the offset up to which each partition is now durable.
-    pub async fn seal(&mut self) -> Result<&BTreeMap<TopicPartition, i64>> {
-        self.seal_lanes().await?;
-        if self.lanes.iter().any(|(partition, lane)| self.promised.get(partition) != Some(&lane.sealed_until())) {
-            self.save_run(false).await?;
-        }
-        Ok(&self.promised)
+    async fn store_next(&mut self) -> Result<bool> {
+        let Some((bytes, block)) = self.encoding.pop_front() else { return Ok(false) };
+        self.encoding_bytes -= bytes;
+        self.store(block.await??).await.map(|()| true)
     }
 
-    /// Says in the cassette that this writer is at work, and on which partitions.
-    pub async fn announce(&mut self) -> Result<()> {
-        self.save_run(false).await
-    }
-
-    /// Keeps what was seen at `time_ms` of the groups' positions in each of these topics.
-    pub async fn capture(&self, topics: Vec<(Arc<str>, Positions)>, time_ms: i64) -> Result<()> {
-        let (store, stem) = (&self.store, &Stem { offset: time_ms, writer: self.id.clone() });
-        let saves = stream::iter(topics)
-            .map(|(topic, positions)| async move { groups::save(store, &topic, positions, stem.clone()).await });
-        saves.buffer_unordered(WRITES_AT_ONCE).try_collect().await
-    }
-
-    /// Seals everything, and records every partition's end.
-    pub async fn close(mut self) -> Result<()> {
-        self.seal_lanes().await?;
-        self.save_run(true).await
-    }
-
-    async fn seal_lanes(&mut self) -> Result<()> {
-        self.flush().await?;
-        for lane in self.lanes.values_mut() {
-            lane.seal(&self.pipeline).await?;
-        }
-        self.buffered_bytes = 0;
-        self.pipeline.drain().await
-    }
-
-    async fn save_run(&mut self, closed: bool) -> Result<()> {
-        self.pipeline.drain().await?;
-        self.promised = self.lanes.iter().map(|(partition, lane)| (partition.clone(), lane.sealed_until())).collect();
-        let mut run = Run { closed, caught_up_ms: self.caught_up_ms, ..Run::default() };
-        for (partition, end) in &self.promised {
-            run.ends.entry(partition.topic.to_string()).or_default().insert(partition.index, *end);
-        }
-        documents::save(&self.store, &layout::run_key(&self.id), &run).await
+    async fn store(&mut self, EncodedBlock { item, pieces, traffic, header_names }: EncodedBlock) -> Result<()> {
+        let Some(open) = self.open.get_mut(&item.key) else { return Ok(()) };
+        self.uncommitted_bytes += item.entry.stored_bytes;
+        self.uncommitted_blocks += 1;
+        open.entries.push(self.session.packs.add(&self.session.index, item, pieces).await?);
+        open.traffic.merge(&traffic);
+        open.added.header_names.extend(header_names);
+        Ok(())
     }
 }
 
-async fn save_all<T: serde::Serialize>(store: &Store, documents: Vec<(String, T)>) -> Result<()> {
-    let saves =
-        stream::iter(documents).map(|(key, document)| async move { documents::save(store, &key, &document).await });
-    saves.buffer_unordered(WRITES_AT_ONCE).try_collect().await
+/// A recorder fetches again what it could not commit. A sender cannot.
+fn check_sole_sender<'a>(index: &Index, mut refused: impl Iterator<Item = &'a OpenPartition>) -> Result<()> {
+    if index.head.origin.cluster_id.is_none() && refused.any(OpenPartition::has_added) {
+        return Err(Error::new(ErrorKind::Conflict, "another writer added records to the cassette first")
+            .hint("send to it from one program at a time"));
+    }
+    Ok(())
 }

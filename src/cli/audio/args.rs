@@ -74,8 +74,8 @@ impl SelectionArgs {
         let location = match stream.topic {
             Some(topic) => Location::Topic(context.cluster(Role::Consumer).await?, topic),
             None => Location::Cassette(ktape::pipeline::Selection {
-                store: stream.store()?,
                 filter: TopicFilter { include, ..TopicFilter::default() },
+                ..context.selection(stream.store()?)?
             }),
         };
         Ok(StreamSelection { location, window: window.window(), key, format })

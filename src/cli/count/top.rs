@@ -3,7 +3,6 @@
 use ktape::Result;
 use ktape::cassette::Store;
 use ktape::count::{Application, Ranking, Split};
-use ktape::pipeline::Selection;
 use serde_json::{Value, json};
 
 use super::SplitArg;
@@ -37,7 +36,7 @@ pub(super) async fn run(
 ) -> Result<Status> {
     let (ranking, status) = if let Some(location) = args.cassette {
         let split = args.split.or(split).map_or(Split::Words, Split::from);
-        let counting = Ranking::of_cassette(Selection::whole(Store::at(location)?), split, args.length, &context.job);
+        let counting = Ranking::of_cassette(context.selection(Store::at(location)?)?, split, args.length, &context.job);
         let (ranking, outcome) = context.with_progress("counting", counting).await?;
         (ranking, report::status(context, &outcome))
     } else {

@@ -125,7 +125,7 @@ impl Demo<'_> {
     async fn record(&self, topic: &str) -> Result<Cassette> {
         let store = Store::at(self.folder.join(topic))?;
         let window = Window { until: Some(Position::End), ..Window::default() };
-        let options = RecordOptions { window, ..RecordOptions::new(TopicFilter::only(topic)) };
+        let options = RecordOptions { window, saves_groups: false, ..RecordOptions::new(TopicFilter::only(topic)) };
         Recording::start(&self.cluster, &store, options).await?.run(&Job::default()).await?;
         Selection::whole(store).open(&Window::default()).await
     }

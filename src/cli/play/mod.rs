@@ -123,7 +123,7 @@ impl Args {
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
-    let (selection, options) = (args.cassette.selection()?, args.options()?);
+    let (selection, options) = (args.cassette.selection(context)?, args.options()?);
     if args.info {
         return info::describe(&selection, context).await;
     }

@@ -1,197 +1,275 @@
-//! The recorder's loop: copies chunks, seals, and keeps up with the cluster and the group.
+//! The recorder's loop: copies chunks, commits them, and keeps up with the cluster and the group.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::task::JoinSet;
+use tokio::time::{Instant, Interval, MissedTickBehavior, sleep, timeout};
 
-use super::Recording;
+use super::committing::MAX_RETAKES;
+use super::losses::{is_exact, review};
+use super::recording::Recording;
 use super::sharing::next_share;
-use super::survey::Survey;
-use crate::Result;
-use crate::batch::{Chunk, LossCause, TopicPartition, now_ms};
-use crate::kafka::Committed;
+use crate::batch::{Chunk, LossCause, now_ms};
+use crate::cassette::index::LossStatus;
+use crate::cassette::maintenance::missing_files;
 use crate::pipeline::{Job, Outcome, Position};
+use crate::{Error, Result};
 
 /// Keeps a record's way from the broker to the disk under a second.
-const WRITE_EVERY: Duration = Duration::from_millis(400);
+const FLUSH_EVERY: Duration = Duration::from_millis(600);
 /// How soon new topics and partitions are found.
 const LOOK_EVERY: Duration = Duration::from_secs(3);
-/// How long the last look at the groups may hold up a stop.
-const LAST_LOOK_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long before a commit the groups' offsets are read, so that the records that they need are in by then.
+const SURVEY_LEAD: Duration = Duration::from_secs(15);
+const CHECK_FILES_EVERY: Duration = Duration::from_hours(24);
+/// How long saving the groups' offsets may hold up a stop.
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
+
+type FileChecks = JoinSet<Result<Vec<Error>>>;
 
 impl Recording {
     /// Records to the window's end, or until it is stopped, and closes the cassette.
     pub async fn run(mut self, job: &Job) -> Result<Outcome> {
-        let mut copied = self.copy(job).await;
-        if copied.is_ok() {
-            copied = self.wind_up(job).await;
-        }
-        self.losses.drain(..).for_each(|(partition, loss)| job.report_loss(&partition, loss));
+        let mut file_checks = FileChecks::new();
+        let copied = self.copy(job, &mut file_checks).await;
         // What was fetched is kept even if the fetching has failed.
-        let closed = self.writer.close().await;
+        let committed = if self.writer.has_failed() { Ok(()) } else { self.finish(job, copied.is_ok()).await };
+        let outcome = copied.and(committed);
+        if outcome.is_ok() {
+            while let Some(Some(missing)) = job.stop.run_until_cancelled(file_checks.join_next()).await {
+                missing??.into_iter().for_each(|error| job.report_failure(error));
+            }
+        }
+        self.failed_topics
+            .values()
+            .chain(self.failed_partitions.values())
+            .for_each(|error| job.report_failure(error.clone()));
+        let reported = self.report_losses(job, true);
+        self.say_what_is_saved();
         if let Some(sharing) = self.sharing {
             sharing.membership.leave().await;
         }
-        copied.and(closed)?;
-        self.roster.notes().for_each(|note| tracing::warn!("{note}"));
+        if !self.writer.has_failed() {
+            let close = self.writer.close(|index, change| {
+                for (key, loss) in &reported {
+                    let losses = change.partition(index, key).into_iter().flat_map(|own| &mut own.state.losses);
+                    losses.filter(|saved| saved.loss == *loss).for_each(|saved| saved.status = LossStatus::Reported);
+                }
+            });
+            outcome.clone().and(close.await)?;
+        }
         let (window, duration) = (self.options.window, self.options.duration);
-        Ok(job.outcome(window.until.is_some() || window.max_records.is_some() || duration.is_some()))
+        outcome.map(|()| job.outcome(window.until.is_some() || window.max_records.is_some() || duration.is_some()))
     }
 
-    async fn copy(&mut self, job: &Job) -> Result<()> {
-        let mut end = std::pin::pin!(job.stopped_or_after(self.options.duration));
-        let [mut writes, mut seals, mut looks] = [WRITE_EVERY, self.options.seal_interval, LOOK_EVERY].map(every);
-        // A survey runs beside the copying, so a slow coordinator holds up no record.
-        let (mut surveys, mut full_survey_is_due) = (JoinSet::new(), self.is_open_ended());
+    async fn copy(&mut self, job: &Job, file_checks: &mut FileChecks) -> Result<()> {
+        let mut stop = std::pin::pin!(job.stopped_or_after(self.options.duration));
+        let mut closing = std::pin::pin!(sleep(self.time_left()));
+        let interval = self.options.seal_interval;
+        let [mut flushes, mut looks, mut commits] =
+            [FLUSH_EVERY, LOOK_EVERY, interval].map(|period| every(period, period));
+        let mut full_surveys = every(interval - SURVEY_LEAD.min(interval / 2), interval);
+        let mut file_listings = every(CHECK_FILES_EVERY, CHECK_FILES_EVERY);
+        // These run beside the copying, so a slow coordinator or store holds up no record.
+        let (mut surveys, mut wants_full_survey) = (JoinSet::new(), false);
         let (mut is_idle, mut records) = (false, 0);
+        self.list_files(file_checks);
         self.show_progress(job);
         loop {
-            if surveys.is_empty() && std::mem::take(&mut full_survey_is_due) {
-                surveys.spawn(self.survey(true));
+            let is_open_ended = self.ends.is_none();
+            if is_open_ended && surveys.is_empty() && std::mem::take(&mut wants_full_survey) {
+                surveys.spawn(self.surveyor(true).run());
             }
             tokio::select! {
                 biased;
-                () = &mut end => return Ok(()),
-                share = next_share(&mut self.sharing) => self.adopt(share?).await?,
+                () = &mut stop => return Ok(()),
+                () = &mut closing, if is_open_ended => {
+                    surveys = JoinSet::new();
+                    let mut last = self.surveyor(true);
+                    last.window.until = self.options.window.until;
+                    self.apply(last.run().await?).await?;
+                }
+                owned = next_share(&mut self.sharing) => self.take_share(owned?).await?,
                 Some(survey) = surveys.join_next() => match survey? {
-                    Ok(survey) => {
-                        let warning = self.apply(survey, self.is_open_ended()).await?;
-                        warning.inspect(|warning| tracing::warn!("{warning}"));
-                    }
-                    Err(error) => tracing::warn!("looking for new topics: {error}"),
+                    Ok(survey) => self.apply(survey).await?,
+                    Err(error) => tracing::warn!("looking for new topics and groups' offsets: {error}"),
                 },
-                _ = writes.tick() => {
+                Some(missing) = file_checks.join_next() => match missing? {
+                    Ok(missing) => missing.into_iter().for_each(|error| job.report_failure(error)),
+                    Err(error) => tracing::warn!("checking that the cassette has all its files: {error}"),
+                },
+                _ = flushes.tick() => {
                     self.show_progress(job);
+                    self.note_progress();
                     self.writer.flush().await?;
+                    if std::mem::take(&mut self.has_new_loss) {
+                        commits.reset_immediately();
+                    }
                     is_idle = false;
+                    flushes.reset();
                 }
-                _ = seals.tick() => {
-                    self.seal().await?;
-                    seals.reset();
-                    full_survey_is_due = true;
+                _ = commits.tick() => {
+                    self.commit(job).await?;
+                    self.report_losses(job, false);
+                    wants_full_survey |= self.retakes > 0;
+                    commits.reset();
+                    full_surveys.reset_after(interval - SURVEY_LEAD.min(interval / 2));
                 }
-                _ = looks.tick(), if surveys.is_empty() && self.is_open_ended() => drop(surveys.spawn(self.survey(false))),
+                _ = full_surveys.tick() => {
+                    wants_full_survey = true;
+                    full_surveys.reset();
+                }
+                _ = file_listings.tick() => self.list_files(file_checks),
+                _ = looks.tick(), if is_open_ended && surveys.is_empty() => {
+                    surveys.spawn(self.surveyor(false).run());
+                    looks.reset();
+                }
                 chunk = self.source.next_unreported(), if !is_idle => match chunk? {
                     Some(chunk) => {
                         records += chunk.record_count();
                         self.keep(chunk, job).await?;
                     }
-                    None if Some(records) == self.options.window.max_records || self.is_done().await? => return Ok(()),
-                    None => is_idle = true,
+                    None if Some(records) == self.options.window.max_records || self.is_done(job).await? => return Ok(()),
+                    None => is_idle = self.source.fetcher().is_none_or(|fetcher| fetcher.partitions().is_empty()),
                 },
             }
         }
     }
 
     async fn keep(&mut self, chunk: Chunk, job: &Job) -> Result<()> {
-        chunk.failure.clone().map_or(Ok(()), Err)?;
-        job.counters.add(&chunk.partition, chunk.record_count(), chunk.size());
-        let (topic, cause) = (Arc::clone(&chunk.partition.topic), chunk.loss.as_ref().map(|loss| loss.cause));
-        chunk.loss.iter().for_each(|loss| job.report_loss(&chunk.partition, loss.clone()));
-        self.writer.append(Chunk { partition: self.roster.on_tape(&chunk.partition), ..chunk }).await?;
-        if cause == Some(LossCause::TopicGone) { self.retire(&topic).await } else { Ok(()) }
+        let partition = chunk.partition.clone();
+        let Some(key) = self.held.get(&partition).map(|chosen| chosen.key.clone()) else { return Ok(()) };
+        if let Some(failure) = chunk.failure {
+            self.fail(partition, failure);
+            return Ok(());
+        }
+        let cause = chunk.loss.as_ref().map(|loss| loss.cause);
+        if cause == Some(LossCause::TopicGone) {
+            return self.retire(&partition).await;
+        }
+        let end = self.end_of(&partition);
+        if let Some((known, added)) = self.writer.known_and_added(&key) {
+            review(&chunk, end, known, added, now_ms());
+        }
+        job.counters.add(&partition, chunk.record_count(), chunk.size());
+        self.writer.append(&key, chunk).await?;
+        // A loss is not left for the interval, unless it is likely to be a purge.
+        self.has_new_loss |= cause.is_some() && key.possible_owners().next().is_none();
+        if self.writer.is_commit_due() { self.commit(job).await } else { Ok(()) }
     }
 
     /// Whether having nothing to fetch is the end. A pattern may yet match a new topic, and a group give us work.
-    async fn is_done(&mut self) -> Result<bool> {
-        if self.is_open_ended() {
-            return Ok(self.roster.entries.is_empty() && !self.options.topics.names.is_empty());
+    async fn is_done(&mut self, job: &Job) -> Result<bool> {
+        if self.ends.is_none() {
+            let has_failed = |partition| self.failed_partitions.contains_key(partition);
+            let is_stuck =
+                self.chosen.keys().all(has_failed) && !(self.chosen.is_empty() && self.failed_topics.is_empty());
+            return Ok(is_stuck || (self.chosen.is_empty() && !self.options.topics.names.is_empty()));
         }
-        let is_done = self.others_are_done().await?;
-        if is_done && self.options.window.until == Some(Position::End) {
-            self.writer.caught_up_ms = Some(self.started_ms);
+        if self.sharing.is_none() || self.writer.has_uncommitted() {
+            self.commit(job).await?;
         }
-        Ok(is_done)
+        if self.source.fetcher().is_some_and(|fetcher| !fetcher.partitions().is_empty())
+            || !self.others_are_done().await?
+        {
+            return Ok(false);
+        }
+        if self.sharing.is_some() {
+            self.commit(job).await?;
+        }
+        // If a purge or a compaction has overtaken the copying, a later end has what replaced the records.
+        let index = self.writer.index();
+        let held = self.held.iter().filter(|(partition, _)| !self.failed_partitions.contains_key(partition));
+        let is_stale =
+            held.filter_map(|(_, chosen)| index.partitions.get(&chosen.key)).any(|own| !is_exact(&own.state));
+        self.rounds += 1;
+        if !self.options.reaches_the_present() || self.rounds > 2 * MAX_RETAKES || !(is_stale || self.retakes > 0) {
+            return Ok(true);
+        }
+        self.apply(self.surveyor(true).run().await?).await.map(|()| false)
     }
 
-    /// Whether topics and partitions that appear now would have records in the window.
-    pub(super) fn is_open_ended(&self) -> bool {
-        self.options.window.until.is_none_or(|until| matches!(until, Position::Time(time_ms) if time_ms > now_ms()))
+    /// The last commit. A recording with no end first takes the groups' offsets once more, and reads up to them.
+    async fn finish(&mut self, job: &Job, copied: bool) -> Result<()> {
+        let has_ended = self.ends.is_some() && !job.stop.is_cancelled();
+        if has_ended && copied && !self.writer.has_uncommitted() && self.snapshot.is_none() && self.rounds > 0 {
+            return Ok(());
+        }
+        if copied && self.ends.is_none() && self.options.reaches_the_present() && self.options.saves_groups {
+            self.commit(job).await?;
+            let deadline = Instant::now() + STOP_TIMEOUT;
+            if let Ok(Ok(survey)) = timeout(STOP_TIMEOUT, self.surveyor(true).run()).await {
+                self.take_snapshot(&survey);
+                while !self.has_fetched_for_snapshot()
+                    && let Ok(Ok(Some(chunk))) = tokio::time::timeout_at(deadline, self.source.next_unreported()).await
+                {
+                    self.keep(chunk, job).await?;
+                }
+            }
+        }
+        self.commit(job).await?;
+        // Among several recorders, one of those that go on saves them.
+        if self.options.saves_groups && self.sharing.is_none() && (self.snapshot.is_some() || self.retakes > 0) {
+            tracing::warn!(
+                "the run ended before it could save consumer groups' offsets; the cassette keeps any earlier ones"
+            );
+        }
+        Ok(())
+    }
+
+    fn has_fetched_for_snapshot(&mut self) -> bool {
+        let mut ends = self.snapshot.iter().flat_map(|snapshot| snapshot.ends());
+        ends.all(|(key, end)| self.writer.added(key).is_none_or(|added| added.until >= end))
+    }
+
+    fn list_files(&self, checks: &mut FileChecks) {
+        let (store, head) = (self.store.clone(), self.writer.index().head.clone());
+        checks.spawn(async move { missing_files(&store, &head).await });
+    }
+
+    /// Until a window's end that is still to come.
+    fn time_left(&self) -> Duration {
+        match self.options.window.until {
+            Some(Position::Time(time_ms)) => {
+                Duration::from_millis(time_ms.saturating_sub(now_ms()).max(0).unsigned_abs())
+            }
+            _ => Duration::MAX,
+        }
     }
 
     fn show_progress(&mut self, job: &Job) {
-        let bounded = Some(self.expected_records).filter(|_| !self.stops.is_empty());
+        let mut left = 0;
+        for (partition, chosen) in &self.held {
+            let end = self.end_of(partition).unwrap_or(0);
+            left += self.writer.added(&chosen.key).map_or(0, |added| (end - added.until).max(0).unsigned_abs());
+        }
+        let bounded = self.ends.as_ref().map(|_| job.counters.records() + left);
         job.counters.expect_records(bounded.into_iter().chain(self.options.window.max_records).min());
         job.counters.set_lag(self.source.fetcher().map_or(0, |fetcher| fetcher.lag()));
     }
 
-    /// Makes all durable, and only then tells the group.
-    async fn seal(&mut self) -> Result<()> {
-        let durable = self.writer.seal().await?;
-        let Some(group) = &mut self.group else { return Ok(()) };
-        let committed = |partition: &TopicPartition| {
-            let offset = *durable.get(&self.roster.on_tape(partition))?;
-            Some((partition.clone(), Committed { offset, ..Committed::default() }))
-        };
-        group.commit(&self.held.iter().filter_map(committed).collect()).await
-    }
-
-    async fn wind_up(&mut self, job: &Job) -> Result<()> {
-        self.seal().await?;
-        let out_of_patience = async {
-            job.stop.cancelled().await;
-            tokio::time::sleep(LAST_LOOK_TIMEOUT).await;
-        };
-        let survey = tokio::select! {
-            survey = self.survey(true) => survey,
-            () = out_of_patience => Err(crate::Error::failed("the cluster did not answer in time")),
-        };
-        let warning = match survey {
-            Ok(survey) => self.apply(survey, false).await?,
-            Err(error) => Some(not_captured(&error)),
-        };
-        warning.inspect(|warning| tracing::warn!("{warning}"));
-        Ok(())
-    }
-
-    fn survey(&self, full: bool) -> impl Future<Output = Result<Survey>> + Send + use<> {
-        Survey::take(self.cluster.clone(), self.options.topics.clone(), self.roster.known(), full)
-    }
-
-    /// Saves what a survey found, and gives a warning if it could not see the groups.
-    async fn apply(&mut self, survey: Survey, may_grow: bool) -> Result<Option<String>> {
-        let Survey { mut topics, starts, gone, groups } = survey;
-        // Whether a topic that we are fetching has gone is for its leaders to say.
-        for topic in gone.iter().filter(|topic| !self.holds_any_of(topic)).collect::<Vec<_>>() {
-            self.retire(topic).await?;
+    fn say_what_is_saved(&self) {
+        let index = self.writer.index();
+        let keys: BTreeSet<_> = self.chosen.values().map(|chosen| &chosen.key.topic).collect();
+        let topics = keys.iter().filter_map(|key| index.topics.get(key));
+        let described = topics
+            .clone()
+            .filter(|topic| topic.description.settings.is_known() && !topic.description.settings_outdated);
+        let groups: BTreeSet<_> = topics.flat_map(|topic| topic.groups.offsets.keys()).collect();
+        if self.options.saves_groups {
+            tracing::info!(
+                "topics with their settings saved: {} of {}; consumer groups saved: {}",
+                described.count(),
+                keys.len(),
+                groups.len()
+            );
         }
-        let known = self.roster.known();
-        topics.retain(|(topic, _)| match known.get(&topic.name) {
-            Some((id, count)) => *id == topic.id && (may_grow || *count >= topic.partition_count()),
-            None => may_grow && topic.partitions().all(|partition| starts.contains_key(&partition)),
-        });
-        let ours = topics.iter().map(|(topic, _)| Arc::clone(&topic.name));
-        let ours: Vec<_> = ours.filter(|name| self.sharing.is_none() || self.holds_any_of(name)).collect();
-        self.roster.admit(topics, &starts, &self.writer).await?;
-        if may_grow {
-            if let Some(sharing) = &mut self.sharing {
-                sharing.subscribe(self.roster.entries.keys().cloned().collect());
-            }
-            self.reconcile().await?;
-        }
-        match groups {
-            Some((time_ms, Ok(mut seen))) => {
-                let seen = ours.into_iter().map(|name| (Arc::clone(&name), seen.remove(&name).unwrap_or_default()));
-                self.roster.capture(seen.collect(), time_ms, &self.writer).await.map(|()| None)
-            }
-            Some((_, Err(error))) => Ok(Some(not_captured(&error))),
-            None => Ok(None),
-        }
-    }
-
-    fn holds_any_of(&self, topic: &Arc<str>) -> bool {
-        self.held.range(TopicPartition::new(Arc::clone(topic), 0)..).next().is_some_and(|next| next.topic == *topic)
     }
 }
 
-fn not_captured(error: &crate::Error) -> String {
-    format!("the consumer groups' offsets were not brought up to date: {error}")
-}
-
-fn every(period: Duration) -> tokio::time::Interval {
-    let period = period.max(Duration::from_millis(1));
-    let mut interval = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
-    interval.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+fn every(first: Duration, period: Duration) -> Interval {
+    let mut interval = tokio::time::interval_at(Instant::now() + first, period.max(Duration::from_millis(1)));
+    interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
     interval
 }

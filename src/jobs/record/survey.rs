@@ -1,78 +1,180 @@
-//! One look at the cluster: which topics there are, their settings, and where the groups stand.
+//! One look at the cluster: its groups' offsets, its topics and their settings, and then its partitions' ends.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
-use uuid::Uuid;
+use tokio::time::{Instant, sleep};
 
 use crate::batch::{TopicPartition, now_ms};
-use crate::cassette::{GroupPosition, Positions};
-use crate::kafka::{Cluster, Committed, OffsetSpec, Topic};
-use crate::pipeline::TopicFilter;
-use crate::{Error, Result, TopicConfig};
+use crate::cassette::index::Index;
+use crate::kafka::{Cluster, GroupSurvey, OffsetSpec, Offsets, Topic, TopicState};
+use crate::pipeline::{Position, TopicFilter, Window, offsets_at};
+use crate::{Error, ErrorKind, Result, TopicConfig};
 
-/// The id and the partition count of each topic that is known already.
-pub(super) type Known = HashMap<Arc<str>, (Option<Uuid>, i32)>;
+/// How long open transactions are waited for, if there are groups whose output may lie behind them.
+pub(super) const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(10);
+/// A broker may hear of a new topic a moment after the one that described it.
+const SETTINGS_TIMEOUT: Duration = Duration::from_secs(2);
+const ASK_EVERY: Duration = Duration::from_millis(50);
 
-type PositionsByTopic = BTreeMap<Arc<str>, Positions>;
+/// What a survey is to find out.
+pub(super) struct Surveyor {
+    pub cluster: Cluster,
+    pub filter: TopicFilter,
+    /// Its `from` is where new topics start, and its `until` where this run ends, if that can be known by now.
+    pub window: Window,
+    pub known: Known,
+    /// Without it, only new topics and partitions are looked at.
+    pub is_full: bool,
+    pub wants_groups: bool,
+}
+
+/// What the cassette knew when the survey began.
+#[derive(Default)]
+pub(super) struct Known {
+    pub as_of: u64,
+    /// The id, and the partitions that have a start, of each chosen topic that has not been deleted.
+    pub topics: BTreeMap<Arc<str>, (Option<String>, BTreeSet<i32>)>,
+    pub groups: BTreeSet<String>,
+}
 
 #[derive(Default)]
 pub(super) struct Survey {
-    pub topics: Vec<(Topic, TopicConfig)>,
-    /// Where to start in the topics that were not known.
-    pub starts: BTreeMap<TopicPartition, i64>,
-    /// The known topics that are no longer there, or are there with another id.
-    pub gone: Vec<Arc<str>>,
-    /// When the groups were looked at, and what was seen.
-    pub groups: Option<(i64, Result<PositionsByTopic>)>,
+    /// The newest index piece when it began.
+    pub as_of: u64,
+    pub taken_ms: i64,
+    pub is_full: bool,
+    /// Whether the run stops at its ends.
+    pub has_final_ends: bool,
+    /// With their settings, if those were asked for.
+    pub topics: Vec<(Topic, Option<Result<TopicConfig>>)>,
+    /// Known or named topics that do not exist.
+    pub absent: BTreeSet<Arc<str>>,
+    /// Known or named topics of which that cannot be told.
+    pub unavailable: BTreeMap<Arc<str>, Error>,
+    /// Where to start in the partitions that have no start yet.
+    pub starts: Offsets,
+    /// In a full survey, where each partition ends for now, or for this run.
+    pub ends: Offsets,
+    /// The partitions in which an open transaction holds back records that were written before the survey.
+    pub blocked: BTreeSet<TopicPartition>,
+    pub failures: BTreeMap<TopicPartition, Error>,
+    pub groups: Option<Result<GroupSurvey>>,
 }
 
-impl Survey {
-    /// Looks for new topics and partitions. A `full` survey also has every topic's settings, and the groups.
-    pub async fn take(cluster: Cluster, filter: TopicFilter, known: Known, full: bool) -> Result<Self> {
-        // Groups first: if a topic still has its id afterwards, their offsets were offsets in that topic.
-        let groups = if full { Some((now_ms(), positions(&cluster, &filter).await)) } else { None };
-        let mut topics = filter.find(&cluster).await?;
-        let ids: HashMap<_, _> = topics.iter().map(|topic| (&topic.name, topic.id)).collect();
-        let gone = known.iter().filter(|(name, (id, _))| ids.get(name) != Some(id));
-        let gone = gone.map(|(name, _)| Arc::clone(name)).collect();
-        topics.retain(|topic| full || known.get(&topic.name) != Some(&(topic.id, topic.partition_count())));
-        Ok(Self { groups, gone, ..Self::of(&cluster, topics, &known).await? })
-    }
-
-    pub async fn of(cluster: &Cluster, topics: Vec<Topic>, known: &Known) -> Result<Self> {
-        if topics.is_empty() {
-            return Ok(Self::default());
+impl Known {
+    pub fn of(index: &Index, filter: &TopicFilter) -> Self {
+        let mut known = Self { as_of: index.head.number, ..Self::default() };
+        for (key, topic) in index.topics.iter().filter(|(key, _)| filter.finds(&key.name)) {
+            if topic.description.deleted_ms.is_none() {
+                let started = index.partitions_of(key).filter(|(_, partition)| partition.state.has_start());
+                let started = started.map(|(partition, _)| partition.index).collect();
+                known.topics.insert(Arc::clone(&key.name), (topic.description.id.clone(), started));
+                known.groups.extend(topic.groups.offsets.keys().cloned());
+            }
         }
-        let configs = cluster.topic_configs(&topics.iter().map(|topic| topic.name.clone()).collect::<Vec<_>>()).await?;
-        let configs = configs.into_iter().map(Result::unwrap_or_default);
-        let unknown = topics.iter().filter(|topic| known.get(&topic.name).is_none_or(|(id, _)| *id != topic.id));
-        let starts =
-            cluster.offsets(&unknown.flat_map(Topic::partitions).collect::<Vec<_>>(), OffsetSpec::Beginning).await?;
-        Ok(Self { topics: topics.into_iter().zip(configs).collect(), starts, ..Self::default() })
+        known
     }
 }
 
-/// The topics to begin with, of which there must be some.
-pub(super) async fn choose(cluster: &Cluster, filter: &TopicFilter) -> Result<Vec<Topic>> {
-    let topics = filter.find(cluster).await?;
-    let is_missing = |name: &&String| filter.accepts(name) && !topics.iter().any(|topic| *topic.name == ***name);
-    if let Some(name) = filter.names.iter().find(is_missing) {
-        return Err(Error::failed(format_args!("there is no topic {name}")));
+impl Surveyor {
+    /// In this order, all that an application had written when it committed an offset lies before the ends.
+    pub async fn run(self) -> Result<Survey> {
+        let (is_full, has_final_ends) = (self.is_full, self.is_full && self.window.until.is_some());
+        let mut survey =
+            Survey { as_of: self.known.as_of, taken_ms: now_ms(), is_full, has_final_ends, ..Survey::default() };
+        let mut topics = self.find_topics(&mut survey).await?;
+        if self.wants_groups {
+            let mut groups = self.cluster.survey_groups(|name| self.filter.finds(name), &self.known.groups).await;
+            let before = std::mem::replace(&mut topics, self.find_topics(&mut survey).await?);
+            // If a topic was re-created meanwhile, the offsets may be the old one's.
+            let ids = |topics: &[Topic]| BTreeSet::from_iter(topics.iter().map(|topic| (topic.name.clone(), topic.id)));
+            let unchanged: BTreeSet<_> = (&ids(&before) & &ids(&topics)).into_iter().map(|(name, _)| name).collect();
+            for offsets in groups.iter_mut().flat_map(|groups| groups.offsets.values_mut()) {
+                offsets.retain(|partition, _| unchanged.contains(&partition.topic));
+            }
+            survey.groups = Some(groups);
+        }
+        let chosen =
+            |topic: &Topic| Vec::from_iter(topic.partitions().filter(|own| self.window.has_partition(own.index)));
+        let unstarted = |topic: &Topic| {
+            let known = self.known.topics.get(&topic.name).filter(|(id, _)| *id == topic.id.map(|id| id.to_string()));
+            let mut partitions = chosen(topic);
+            partitions.retain(|partition| known.is_none_or(|(_, started)| !started.contains(&partition.index)));
+            partitions
+        };
+        let new: Vec<_> = topics.iter().flat_map(unstarted).collect();
+        let from = self.window.from.unwrap_or(Position::Beginning);
+        (survey.starts, survey.failures) = offsets_at(&self.cluster, &new, from).await?;
+        if self.is_full {
+            let partitions =
+                topics.iter().flat_map(chosen).filter(|partition| !survey.failures.contains_key(partition));
+            self.find_ends(&partitions.collect::<Vec<_>>(), &mut survey).await?;
+        }
+        let asked = topics.iter().filter(|topic| self.is_full || !unstarted(topic).is_empty());
+        let mut settings = self.settings(asked.map(|topic| Arc::clone(&topic.name)).collect()).await?;
+        survey.topics = topics.into_iter().map(|topic| (topic.clone(), settings.remove(&topic.name))).collect();
+        Ok(survey)
     }
-    if topics.is_empty() {
-        return Err(Error::failed("no topic matches").hint("a pattern must match a whole name, as in 'orders.*'"));
-    }
-    Ok(topics)
-}
 
-async fn positions(cluster: &Cluster, filter: &TopicFilter) -> Result<PositionsByTopic> {
-    let mut topics = PositionsByTopic::new();
-    for (id, offsets) in cluster.survey_groups(|name| filter.accepts(name), &Default::default()).await?.offsets {
-        for (TopicPartition { topic, index }, Committed { offset, metadata }) in offsets {
-            let positions = topics.entry(topic).or_default().entry(id.clone()).or_default();
-            positions.insert(index, GroupPosition { offset, metadata });
+    /// A list of all topics leaves out those that the login may not see, so a known one that it lacks is asked for.
+    async fn find_topics(&self, survey: &mut Survey) -> Result<Vec<Topic>> {
+        let mut topics = BTreeMap::new();
+        if self.filter.names.is_empty() {
+            let all = self.filter.find(&self.cluster).await?.into_iter();
+            topics.extend(all.map(|topic| (Arc::clone(&topic.name), topic)));
+        }
+        let named = self.filter.names.iter().filter(|name| self.filter.finds(name)).map(|name| name.as_str().into());
+        let asked: BTreeSet<Arc<str>> = named.chain(self.known.topics.keys().cloned()).collect();
+        let asked: Vec<_> = asked.into_iter().filter(|name| !topics.contains_key(name)).collect();
+        (survey.absent, survey.unavailable) = Default::default();
+        for (name, state) in if asked.is_empty() { BTreeMap::new() } else { self.cluster.topic_states(&asked).await? } {
+            match state {
+                TopicState::Present(topic) => drop(topics.insert(name, topic)),
+                TopicState::Absent => drop(survey.absent.insert(name)),
+                TopicState::Unavailable(error) => drop(survey.unavailable.insert(name, error)),
+            }
+        }
+        Ok(topics.into_values().collect())
+    }
+
+    async fn find_ends(&self, partitions: &[TopicPartition], survey: &mut Survey) -> Result<()> {
+        if let Some(until) = self.window.until.filter(|until| *until != Position::End) {
+            let (ends, failures) = offsets_at(&self.cluster, partitions, until).await?;
+            survey.ends = ends;
+            survey.failures.extend(failures);
+            return Ok(());
+        }
+        let (written, failures) = self.cluster.offsets_where_possible(partitions, OffsetSpec::End).await?;
+        survey.failures.extend(failures);
+        let groups = survey.groups.iter().flatten().flat_map(|groups| groups.offsets.values());
+        let waits = groups.into_iter().any(|offsets| !offsets.is_empty());
+        let (deadline, mut open) = (Instant::now() + TRANSACTION_TIMEOUT, Vec::from_iter(written.keys().cloned()));
+        loop {
+            let (stable, failures) = self.cluster.offsets_where_possible(&open, OffsetSpec::StableEnd).await?;
+            open.retain(|partition| stable.get(partition).is_some_and(|end| Some(end) < written.get(partition)));
+            survey.ends.extend(stable);
+            survey.failures.extend(failures);
+            if open.is_empty() || !waits || Instant::now() >= deadline {
+                survey.blocked = open.into_iter().collect();
+                return Ok(());
+            }
+            sleep(ASK_EVERY).await;
         }
     }
-    Ok(topics)
+
+    async fn settings(&self, mut names: Vec<Arc<str>>) -> Result<BTreeMap<Arc<str>, Result<TopicConfig>>> {
+        let (deadline, mut settings) = (Instant::now() + SETTINGS_TIMEOUT, BTreeMap::new());
+        while !names.is_empty() {
+            settings.extend(names.iter().cloned().zip(self.cluster.topic_configs(&names).await?));
+            let is_early =
+                |name: &Arc<str>| matches!(settings.get(name), Some(Err(error)) if error.kind() == ErrorKind::NotYet);
+            names.retain(|name| is_early(name) && Instant::now() < deadline);
+            if !names.is_empty() {
+                sleep(ASK_EVERY).await;
+            }
+        }
+        Ok(settings)
+    }
 }

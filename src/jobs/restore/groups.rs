@@ -132,10 +132,10 @@ pub(super) async fn plan(
 
 async fn choose(cassette: &Cassette, chosen: &Groups) -> Result<BTreeMap<String, Offsets>> {
     match chosen {
-        Groups::All => cassette.groups().await,
+        Groups::All => Ok(cassette.groups()),
         Groups::Named(ids) if ids.is_empty() => Ok(BTreeMap::new()),
         Groups::Named(ids) => {
-            let mut recorded = cassette.groups().await?;
+            let mut recorded = cassette.groups();
             recorded.retain(|id, positions| ids.contains(id) && !positions.is_empty());
             match ids.iter().find(|id| !recorded.contains_key(*id)) {
                 Some(id) => {

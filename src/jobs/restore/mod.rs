@@ -57,6 +57,7 @@ impl Restoration {
     /// Checks the cluster against a cassette, which must not have been cut to the options' window.
     pub async fn prepare(cluster: &Cluster, cassette: Cassette, options: &RestoreOptions) -> Result<Self> {
         let cassette = window::cut(cassette, &options.window).await?;
+        cassette.check_files().await?;
         let names = topics::target_names(&cassette, &options.map)?;
         let existing = topics::find_targets(cluster, &cassette, &names).await?;
         let progress = Progress::find(cluster, &cassette, &existing, options.resume).await?;

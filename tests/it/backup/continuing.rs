@@ -1,13 +1,9 @@
 //! Recording that goes on, and what the source loses meanwhile.
 
-use kafka_protocol::messages::FetchRequest;
-use serde_json::{Value, json};
+use kafka_protocol::messages::{FetchRequest, MetadataRequest};
+use serde_json::Value;
 
 use super::*;
-
-fn loss(topic: &str, from: i64, until: i64, cause: &str) -> Value {
-    json!([{"topic": topic, "partition": 0, "from": from, "until": until, "cause": cause}])
-}
 
 fn night(topics: &str, cassette: &str, status: i32) -> Value {
     back_up(topics, cassette).args(["--json"]).run().exited(status).json()
@@ -19,15 +15,15 @@ fn create(topic: &str, records: &[Record]) {
 }
 
 #[test]
-fn each_run_adds_only_what_is_new_and_an_idle_one_adds_no_segment() {
+fn each_run_adds_only_what_is_new_and_an_idle_one_adds_no_pack() {
     let (kafka, folder, records) = (kafka(), Folder::new(), numbered(40, 2));
     let (topic, cassette) = (kafka.topic_with("orders", 2, &records[..30]), folder.path("cassette"));
     assert_eq!(night(&topic, &cassette, 0)["records"], 30);
     kafka.produce(&topic, &records[30..]);
     assert_eq!(night(&topic, &cassette, 0)["records"], 10);
-    let before = snapshot(&format!("{cassette}/topics"));
+    let before = snapshot(&format!("{cassette}/packs"));
     assert_eq!(night(&topic, &cassette, 0)["records"], 0);
-    assert_eq!(snapshot(&format!("{cassette}/topics")), before);
+    assert_eq!(snapshot(&format!("{cassette}/packs")), before);
     assert_same(&restored(&cassette, &topic, 0), &records);
 }
 
@@ -64,16 +60,14 @@ fn records_deleted_between_two_runs_are_named_and_the_rest_carries_on() {
     back_up(&both, &cassette).fails(3, &[&format!("{topic}/0, offsets 10 to 24")]);
     night(&both, &cassette, 0);
 
-    assert_eq!(
-        run(format!("verify {cassette} --json")).run().exited(3).json()["losses"],
-        loss(&topic, 10, 25, "deleted")
-    );
+    let listed = run(format!("verify {cassette} --json")).succeeds().said(&["an earlier run reported"]).json();
+    assert_eq!(listed["losses"], loss(&topic, 10, 25, "deleted"));
     assert_same(&restored(&cassette, &topic, 3), &[&records[..10], &records[25..]].concat());
     assert_same(&restored(&cassette, &other, 0), &records);
 }
 
 #[test]
-fn what_a_crash_left_unsealed_is_kept_though_the_source_has_lost_it() {
+fn what_a_crash_left_uncommitted_is_kept_though_the_source_has_lost_it() {
     let (kafka, folder, records) = (kafka(), Folder::new(), numbered(20, 1));
     let (topic, cassette) = (kafka.topic_with("orders", 1, &records[..10]), folder.path("cassette"));
     let recorder =
@@ -87,19 +81,37 @@ fn what_a_crash_left_unsealed_is_kept_though_the_source_has_lost_it() {
 }
 
 #[test]
-fn a_recreated_topic_gets_a_cassette_of_its_own() {
+fn a_loss_that_a_killed_run_found_fails_verify_until_a_run_has_ended_with_it() {
+    let (kafka, folder, records) = (kafka(), Folder::new(), numbered(30, 1));
+    let (topic, cassette) = (kafka.topic_with("orders", 1, &records[..10]), folder.path("cassette"));
+    night(&topic, &cassette, 0);
+    kafka.produce(&topic, &records[10..]);
+    kafka.judge(format!("trim {topic} 0 25"));
+    let mut recorder = run(format!("record -t {topic} --seal-interval 1h --cassette {cassette}")).spawn();
+    recorder.wait_for_stderr("offsets 10 to 24");
+    recorder.stop(Signal::KILL);
+    ktape(format!("verify {cassette}")).fails(3, &["offsets 10 to 24"]);
+    assert_eq!(night(&topic, &cassette, 3)["losses"], loss(&topic, 10, 25, "deleted"));
+    ktape(format!("verify {cassette}")).succeeds();
+}
+
+#[test]
+fn the_live_generation_of_a_recreated_topic_has_its_name() {
     let (kafka, folder, records) = (kafka(), Folder::new(), numbered(40, 1));
     let (topic, cassette) = (kafka.topic_with("orders", 1, &records[..10]), folder.path("cassette"));
     night(&topic, &cassette, 0);
     kafka.judge(format!("delete {topic}"));
     create(&topic, &records[10..30]);
-    assert_eq!(night(&topic, &cassette, 3)["losses"], loss(&topic, 10, 10, "topic-gone"));
+    back_up(&topic, &cassette).succeeds().said(&["was deleted at the source"]);
     kafka.produce(&topic, &records[30..]);
-    back_up(&topic, &cassette).succeeds().said(&["was re-created", &format!("{topic}.recreated-")]);
+    night(&topic, &cassette, 0);
+    run(format!("verify {cassette}")).succeeds();
 
     let info = run(format!("info {cassette} --json")).succeeds().json();
-    assert_same(&restored(&cassette, &topic, 3), &records[..10]);
-    assert_same(&restored(&cassette, info["topics"][1]["name"].as_str().unwrap(), 0), &records[10..]);
+    let dead = info["topics"][1]["name"].as_str().unwrap();
+    assert!(dead.starts_with(&format!("{topic}.deleted-")) && info["topics"][1]["deleted_ms"].is_i64());
+    assert_same(&restored(&cassette, &topic, 0), &records[10..]);
+    assert_same(&restored(&cassette, dead, 0), &records[..10]);
 }
 
 #[test]
@@ -113,43 +125,179 @@ fn a_topic_recreated_under_a_running_recorder_is_not_mixed_into_the_old_one() {
         kafka.judge(format!("delete {topic}"));
         create(&topic, &records[10..]);
         wait_for_cassette(&cassette, 30);
-        recorder.stop(Signal::INT).exited(3).said(&["deleted or re-created"]);
-        assert_same(&restored(&cassette, &topic, 3), &records[..10]);
+        recorder.stop(Signal::INT).exited(0).said(&["was deleted at the source"]);
+        assert_same(&restored(&cassette, &topic, 0), &records[10..]);
     }
 }
 
 #[test]
-fn a_deleted_topic_is_reported_once_and_keeps_its_groups() {
+fn a_deleted_topic_is_no_loss_and_keeps_its_groups_and_holds_up_no_other() {
     let (kafka, folder, group) = (kafka(), Folder::new(), unique("readers"));
     let [topic, other] = ["orders", "other"].map(|label| kafka.topic_with(label, 1, &numbered(10, 1)));
-    let (both, cassette, copy) = (format!("{topic}|{other}"), folder.path("cassette"), unique("copy"));
+    let (cassette, copy) = (folder.path("cassette"), unique("copy"));
+    let by_name = || run(format!("record -t {topic} -t {other} --until now --cassette {cassette} --json")).succeeds();
     kafka.judge(format!("commit {group} {topic} 0 7"));
-    night(&both, &cassette, 0);
+    by_name();
     kafka.judge(format!("delete {topic}"));
-    assert_eq!(night(&both, &cassette, 3)["losses"], loss(&topic, 10, 10, "topic-gone"));
-    night(&both, &cassette, 0);
-    run(format!("restore {cassette} --include {topic} --topic-map *={copy} --all-groups")).run().exited(3);
+    kafka.produce(&other, &numbered(2, 1));
+    assert_eq!(by_name().said(&["was deleted"]).json()["records"], 2);
+    run(format!("verify {cassette} --max-age 1h")).succeeds();
+    run(format!("restore {cassette} --include {topic} --topic-map *={copy} --all-groups")).succeeds();
     assert_eq!(kafka.committed(&group, &copy), [(0, 7)].into());
 }
 
 #[test]
-fn compaction_is_a_loss_only_once_tombstones_may_have_gone() {
-    for (tombstones_kept_ms, status) in [(86_400_000, 0), (1, 3)] {
-        let (kafka, folder) = (kafka(), Folder::new());
-        let kept = format!("delete.retention.ms={tombstones_kept_ms}");
-        let settings = ["cleanup.policy=compact", "min.cleanable.dirty.ratio=0", "segment.ms=1000", &kept];
-        let (topic, cassette) = (kafka.topic("table", 1, &settings), folder.path("cassette"));
-        let write =
-            |key: &str, second: i64| kafka.produce(&topic, &[Record::new("v").keyed(key).at(EPOCH_MS + second * 2000)]);
-        write("first", 0);
-        night(&topic, &cassette, 0);
-        write("second", 1);
-        night(&topic, &cassette, 0);
-        [("twice", 2), ("twice", 3), ("last", 4)].into_iter().for_each(|(key, second)| write(key, second));
-        wait_until("the cleaner", || kafka.dump(&topic).len() == 4);
-        let expected = if status == 0 { json!([]) } else { loss(&topic, 2, 5, "tombstones-expired") };
-        assert_eq!(night(&topic, &cassette, status)["losses"], expected);
-        night(&topic, &folder.path("fresh"), 0);
+fn a_topic_deleted_with_records_that_were_known_and_not_read_is_a_loss() {
+    let (kafka, folder) = (kafka(), Folder::new());
+    let (topic, cassette, proxy) =
+        (kafka.topic_with("orders", 1, &numbered(10, 1)), folder.path("cassette"), kafka.proxy());
+    let gate = freeze_after(&proxy, 0, Fault::Hold, |request| request.key == ApiKey::Fetch);
+    let mut recorder = proxy.ktape(format!("record -t {topic} --until now --cassette {cassette} --json")).spawn();
+    recorder.wait_until("the first fetch", |_| gate.arrived() > 0);
+    kafka.judge(format!("delete {topic}"));
+    gate.open();
+    assert_eq!(recorder.wait().exited(3).json()["losses"], loss(&topic, 0, 10, "topic-gone"));
+}
+
+/// A topic whose cleaner runs at once, and keeps tombstones for a millisecond.
+fn table() -> String {
+    let settings =
+        ["cleanup.policy=compact", "min.cleanable.dirty.ratio=0", "segment.ms=1000", "delete.retention.ms=1"];
+    kafka().topic("table", 1, &settings)
+}
+
+/// Each record gets a segment of its own.
+fn write(topic: &str, key: &str, value: Option<&str>) {
+    let time = EPOCH_MS + 2000 * kafka().written(topic) as i64;
+    kafka().produce(topic, &[Record { value: value.map(Vec::from), ..Record::new("").keyed(key).at(time) }]);
+}
+
+fn wait_until_cleaned(topic: &str, key: &str, left: usize) {
+    wait_until("the cleaner", || {
+        write(topic, "filler", Some("v"));
+        kafka().dump(topic).iter().filter(|record| record.key_text() == key).count() == left
+    });
+}
+
+#[test]
+fn compaction_is_a_loss_only_if_a_tombstone_has_really_gone() {
+    let (folder, topic) = (Folder::new(), table());
+    let cassette = folder.path("cassette");
+    ["kept", "deleted"].into_iter().for_each(|key| write(&topic, key, Some("v")));
+    night(&topic, &cassette, 0);
+    ["first", "second"].into_iter().for_each(|value| write(&topic, "kept", Some(value)));
+    wait_until_cleaned(&topic, "kept", 1);
+    night(&topic, &cassette, 0);
+
+    write(&topic, "deleted", None);
+    wait_until_cleaned(&topic, "deleted", 0);
+    assert_eq!(night(&topic, &cassette, 3)["losses"][0]["cause"], "tombstones-expired");
+    ["third", "fourth"].into_iter().for_each(|value| write(&topic, "kept", Some(value)));
+    wait_until_cleaned(&topic, "kept", 1);
+    night(&topic, &cassette, 0);
+    night(&topic, &folder.path("fresh"), 0);
+}
+
+#[test]
+fn a_recorder_that_is_slow_notices_a_tombstone_that_expired_while_it_was_behind() {
+    let (folder, topic, proxy) = (Folder::new(), table(), kafka().proxy());
+    ["deleted", "filler", "filler"].into_iter().for_each(|key| write(&topic, key, Some("v")));
+    let gate = freeze_after(&proxy, 1, Fault::Hold, |request| request.key == ApiKey::Fetch);
+    let line = format!("record -t {topic} --from beginning --seal-interval 200ms -X fetch.max.bytes=1 --cassette");
+    let mut recorder = proxy.ktape(line).args([folder.path("cassette")]).spawn();
+    recorder.wait_until("the second fetch", |_| gate.arrived() > 0);
+    write(&topic, "deleted", None);
+    wait_until_cleaned(&topic, "deleted", 0);
+    gate.open();
+    recorder.wait_for_stderr("deleted keys that a restore would bring back: 1");
+    recorder.stop(Signal::INT).exited(3);
+}
+
+#[test]
+fn groups_offsets_are_read_before_the_ends_so_no_output_that_they_stand_for_is_missing() {
+    let (kafka, folder, group) = (kafka(), Folder::new(), unique("application"));
+    let [input, output] = ["input", "output"].map(|label| kafka.topic_with(label, 1, &numbered(10, 1)));
+    let (cassette, proxy) = (folder.path("cassette"), kafka.proxy());
+    kafka.judge(format!("commit {group} {input} 0 4"));
+    let gate = freeze_after(&proxy, 0, Fault::Hold, |request| request.key == ApiKey::Fetch);
+    let mut recorder = proxy.ktape(format!("record -t {input},{output} --until now --cassette {cassette}")).spawn();
+    recorder.wait_until("the first fetch", |_| gate.arrived() > 0);
+    kafka.produce(&output, &numbered(6, 1));
+    kafka.judge(format!("commit {group} {input} 0 10"));
+    gate.open();
+    recorder.wait().exited(0);
+    let plan = run(format!("restore {cassette} --topic-map *=x.* --group {group} --dry-run --json")).succeeds().json();
+    assert_eq!((records_on(&cassette), &plan["groups"][0]["offset"]), (20, &4.into()));
+}
+
+#[test]
+fn a_purge_of_a_repartition_topic_is_no_loss_even_if_it_overtakes_the_run() {
+    let (kafka, folder, group, records) = (kafka(), Folder::new(), unique("application"), numbered(40, 1));
+    let (topic, cassette, proxy) = (format!("{group}-counts-repartition"), folder.path("cassette"), kafka.proxy());
+    create(&topic, &records[..10]);
+    kafka.judge(format!("commit {group} {topic} 0 5"));
+    let gate = freeze_after(&proxy, 0, Fault::Hold, |request| request.key == ApiKey::Fetch);
+    let mut recorder = proxy.ktape(format!("record -t {topic} --until now --cassette {cassette}")).spawn();
+    recorder.wait_until("the first fetch", |_| gate.arrived() > 0);
+    kafka.produce(&topic, &records[10..30]);
+    kafka.judge(format!("commit {group} {topic} 0 25"));
+    kafka.judge(format!("trim {topic} 0 20"));
+    gate.open();
+    recorder.wait().exited(0);
+    let copy = unique("copy");
+    run(format!("restore {cassette} --topic-map *={copy} --group {group}")).succeeds();
+    assert_same(&kafka.dump(&copy), &records[20..30]);
+    assert_eq!(kafka.committed(&group, &copy), [(0, 5)].into());
+
+    // Records that the group had not consumed are lost like any others.
+    kafka.produce(&topic, &records[30..]);
+    kafka.judge(format!("trim {topic} 0 35"));
+    assert_eq!(night(&topic, &cassette, 3)["losses"], loss(&topic, 30, 35, "deleted"));
+}
+
+#[test]
+fn a_start_that_a_continued_cassette_cannot_have_is_refused() {
+    let (kafka, folder, records) = (kafka(), Folder::new(), numbered(30, 1));
+    let (topic, cassette) = (kafka.topic_with("orders", 1, &records[..10]), folder.path("cassette"));
+    let from = |position: &str| back_up(&topic, &cassette).args(["--from", position]);
+    from("offset:5").succeeds();
+    kafka.produce(&topic, &records[10..]);
+    from("beginning").fails(2, &["starts at offset 5", "new cassette"]);
+    from("offset:20").fails(2, &["ends at offset 10", "hole"]);
+    assert_eq!(run(format!("info {cassette} --json")).succeeds().json()["closed"], true);
+    from("offset:5").succeeds();
+    assert_same(&restored(&cassette, &topic, 0), &records[5..]);
+}
+
+#[test]
+fn a_cassette_is_not_continued_from_a_broker_that_has_no_topic_ids() {
+    let (kafka, folder) = (kafka(), Folder::new());
+    let (topic, proxy) = (kafka.topic_with("orders", 1, &numbered(3, 1)), kafka.proxy());
+    proxy.edit::<MetadataRequest>(|answer| {
+        answer.topics.iter_mut().for_each(|topic| topic.topic_id = Default::default())
+    });
+    let line = format!("record -t {topic} --until now --cassette {}", folder.path("cassette"));
+    proxy.ktape(&line).succeeds();
+    proxy.ktape(&line).fails(1, &["no id", "Kafka 2.8"]);
+}
+
+#[test]
+fn of_two_senders_at_once_one_is_refused_and_adds_nothing() {
+    let folder = Folder::new();
+    for cassette in [folder.path("cassette"), s3().url("senders")] {
+        let send = || run(format!("send --cassette {cassette}"));
+        send().stdin("first\n").succeeds();
+        let mut slow = send().spawn();
+        slow.write("slow\n");
+        wait_until("the slow sender", || run(format!("info {cassette} --json")).succeeds().json()["closed"] == false);
+        let fast = send().stdin("fast\n").run();
+        slow.close_stdin();
+        let kept = match [slow.wait().status.code(), fast.status.code()] {
+            [Some(0), Some(1)] => "slow",
+            [Some(1), Some(0)] => "fast",
+            other => panic!("{other:?}"),
+        };
+        assert_eq!(run(format!("cat {cassette}")).succeeds().lines(), ["first", kept]);
     }
 }
 

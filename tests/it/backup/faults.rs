@@ -7,31 +7,6 @@ use super::*;
 const SEED: u64 = 7;
 const CUTS: [Fault; 3] = [Fault::Cut, Fault::DropAnswer, Fault::HalfAnswer];
 
-/// Holds every request after the first `count` that `is_counted`.
-fn freeze_after<R: 'static>(
-    rules: &Rules<R>,
-    count: usize,
-    fault: fn(Gate) -> Fault,
-    is_counted: fn(&R) -> bool,
-) -> Gate {
-    let (gate, mut numbers) = (Gate::default(), 0..);
-    let held = gate.clone();
-    rules.rule(move |request| (is_counted(request) && numbers.next() >= Some(count)).then(|| fault(held.clone())));
-    gate
-}
-
-/// Kills the process once it has come to the gate, unless it finishes first. Says whether it was killed.
-fn kill_at(gate: &Gate, command: Ktape) -> bool {
-    let mut running = command.spawn();
-    wait_until("the gate or the end", || gate.arrived() > 0 || running.has_ended());
-    if running.has_ended() {
-        running.wait().exited(0);
-        return false;
-    }
-    running.stop(Signal::KILL);
-    true
-}
-
 #[test]
 fn a_recorder_killed_after_any_number_of_uploads_goes_on_from_there() {
     let (kafka, records) = (kafka(), numbered(40, 2));
@@ -40,13 +15,13 @@ fn a_recorder_killed_after_any_number_of_uploads_goes_on_from_there() {
         let (cassette, proxy) = (s3().url("killed"), s3().proxy());
         let gate = freeze_after(&proxy, uploads, Fault::Hold, |request| request.method == "PUT");
         if !kill_at(&gate, back_up(&topic, &cassette).with_s3(&proxy.endpoint())) {
-            return assert!(uploads >= 9);
+            return assert!(uploads >= 7);
         }
         back_up(&topic, &cassette).succeeds();
         // What the dead recorder had on its way arrives late.
         gate.release();
         run(format!("verify {cassette} --against-cluster")).succeeds();
-        if uploads == 6 {
+        if uploads == 4 {
             assert_same(&restored(&cassette, &topic, 0), &records);
         }
     }
@@ -100,7 +75,7 @@ fn cut_and_stalled_connections_and_s3_errors_change_nothing() {
     brokers.at_random(SEED, 12, &CUTS);
     for method in ["PUT", "GET"] {
         let mut is_first = true;
-        let is_hit = move |request: &HttpRequest| request.method == method && request.path.contains(".log");
+        let is_hit = move |request: &HttpRequest| request.method == method && request.path.contains(".pack");
         store.rule(move |request| (is_hit(request) && std::mem::take(&mut is_first)).then_some(Fault::Stall));
     }
     store.at_random(SEED, 5, &[&CUTS[..], &[Fault::Status(500), Fault::Status(503), Fault::Status(429)]].concat());

@@ -1,12 +1,15 @@
 //! Backups: recording that goes on, object storage, `restore`, `verify` and `prune`.
 
 mod continuing;
+mod encryption;
 mod faults;
+mod formats;
+mod pruning;
 mod refusals;
 mod restoring;
 mod sharing;
 mod targets;
-mod upkeep;
+mod verifying;
 
 use crate::support::*;
 
@@ -55,4 +58,44 @@ fn bulky(count: usize, partitions: usize) -> Vec<Record> {
 /// Every file with its content.
 fn snapshot(folder: &str) -> Vec<(std::path::PathBuf, Vec<u8>)> {
     files_under(folder, "").into_iter().map(|path| (path.clone(), std::fs::read(path).unwrap())).collect()
+}
+
+fn loss(topic: &str, from: i64, until: i64, cause: &str) -> serde_json::Value {
+    serde_json::json!([{"topic": topic, "partition": 0, "from": from, "until": until, "cause": cause}])
+}
+
+/// Three runs of ten records a partition, with a group.
+fn three_nights(topic: &str, cassette: &str) -> Vec<Record> {
+    let records = numbered(60, 2);
+    kafka().judge(format!("commit {topic}-readers {topic} 0 0"));
+    for night in records.chunks(20) {
+        kafka().produce(topic, night);
+        back_up(topic, cassette).succeeds();
+    }
+    records
+}
+
+/// Holds every request after the first `count` that `is_counted`.
+fn freeze_after<R: 'static>(
+    rules: &Rules<R>,
+    count: usize,
+    fault: fn(Gate) -> Fault,
+    is_counted: fn(&R) -> bool,
+) -> Gate {
+    let (gate, mut numbers) = (Gate::default(), 0..);
+    let held = gate.clone();
+    rules.rule(move |request| (is_counted(request) && numbers.next() >= Some(count)).then(|| fault(held.clone())));
+    gate
+}
+
+/// Kills the process once it has come to the gate, unless it finishes first. Says whether it was killed.
+fn kill_at(gate: &Gate, command: Ktape) -> bool {
+    let mut running = command.spawn();
+    wait_until("the gate or the end", || gate.arrived() > 0 || running.has_ended());
+    if running.has_ended() {
+        running.wait().exited(0);
+        return false;
+    }
+    running.stop(Signal::KILL);
+    true
 }

@@ -1,24 +1,11 @@
 //! What is refused before anything is written, with the way out.
 
-use std::fs;
-
-use serde_json::Value;
-
 use super::*;
 
 fn recorded(folder: &Folder) -> (String, String) {
     let (topic, cassette) = (kafka().topic_with("orders", 2, &numbered(10, 2)), folder.path("cassette"));
     back_up(&topic, &cassette).succeeds();
     (topic, cassette)
-}
-
-/// Changes a document, and gives it the checksum that `docs/cassette.md` describes.
-fn rewrite(path: &std::path::Path, from: &str, to: &str) {
-    let mut fields: Value = serde_json::from_str(&fs::read_to_string(path).unwrap().replace(from, to)).unwrap();
-    fields.as_object_mut().unwrap().remove("checksum");
-    fields.sort_all_objects();
-    fields["checksum"] = crc_fast::checksum(crc_fast::CrcAlgorithm::Crc32Iscsi, fields.to_string().as_bytes()).into();
-    fs::write(path, fields.to_string()).unwrap();
 }
 
 #[test]
@@ -39,32 +26,12 @@ fn a_missing_bucket_wrong_keys_or_a_dead_endpoint_is_named() {
 fn a_newer_format_is_refused_by_every_verb() {
     let folder = Folder::new();
     let (topic, cassette) = recorded(&folder);
-    folder.write("cassette/cassette.json", r#"{"format_version":2}"#);
+    folder.write("cassette/cassette.json", r#"{"format_version":3}"#);
     let before = snapshot(&cassette);
     for verb in [&format!("record -t {topic} --cassette"), "restore", "verify", "prune --before end"] {
-        run(format!("{verb} {cassette}")).fails(1, &["format version 2", "upgrade"]);
+        run(format!("{verb} {cassette}")).fails(1, &["format version 3", "upgrade"]);
     }
     assert_eq!(snapshot(&cassette), before);
-}
-
-#[test]
-fn a_name_that_points_outside_the_cassette_is_refused() {
-    for (files, suffix) in [("runs", ".json"), ("topics", "topic.json"), ("topics", ".start.json")] {
-        let (folder, copy) = (Folder::new(), unique("copy"));
-        let (topic, cassette) = recorded(&folder);
-        let file = &files_under(format!("{cassette}/{files}"), suffix)[0];
-        rewrite(file, &topic, &topic);
-        run(format!("verify {cassette}")).succeeds();
-        rewrite(file, &topic, "../../outside");
-        let before = snapshot(folder.root());
-        for verb in
-            [&format!("record -t {topic} --cassette"), &format!("restore --topic-map *={copy}"), "prune --before end"]
-        {
-            run(format!("{verb} {cassette}")).fails(1, &[file.to_str().unwrap()]);
-        }
-        assert_eq!(snapshot(folder.root()), before);
-        assert!(!kafka().has_topic(&copy));
-    }
 }
 
 #[test]

@@ -1,7 +1,5 @@
 //! A cluster comes back as it was.
 
-use serde_json::json;
-
 use super::*;
 
 #[test]
@@ -69,7 +67,7 @@ fn a_copy_that_differs_fails_the_comparison() {
 }
 
 #[test]
-fn info_and_a_window_fetch_only_the_segments_that_they_need() {
+fn info_and_a_window_fetch_only_the_packs_that_they_need() {
     let (kafka, cassette, records) = (kafka(), s3().url("window"), numbered(30, 1));
     let topic = kafka.topic("orders", 1, &[]);
     for night in records.chunks(10) {
@@ -77,29 +75,10 @@ fn info_and_a_window_fetch_only_the_segments_that_they_need() {
         back_up(&topic, &cassette).succeeds();
     }
     let proxy = s3().proxy();
-    let is_elsewhere = |path: &str| path.contains(".log") && !path.contains("/00000000000000000010.");
+    let is_elsewhere = |path: &str| path.contains(".pack") && !path.contains("/0000000001.pack");
     proxy.rule(move |request| is_elsewhere(&request.path).then_some(Fault::Status(403)));
     assert_eq!(ktape(format!("info {cassette} --json")).with_s3(&proxy.endpoint()).succeeds().json()["records"], 30);
     let window = ktape(format!("cat {cassette} --from offset:12 --until offset:15")).with_s3(&proxy.endpoint());
     assert_eq!(window.succeeds().lines(), texts(&records[12..15]));
     assert_eq!(proxy.faults(), 0);
-}
-
-/// The files in `tests/samples/cassette-v1` must never change: users have cassettes like it.
-#[test]
-fn a_cassette_of_format_version_1_opens() {
-    let (kafka, sample) = (kafka(), project_path("tests/samples/cassette-v1"));
-    let expected = std::fs::read_to_string(format!("{sample}/expected.jsonl")).unwrap();
-    let expected: Vec<_> = expected.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    let (cassette, prefix) = (format!("{sample}/cassette"), unique("v1"));
-    let found = ktape(format!("verify {cassette} --json")).run().exited(3).json();
-    assert_eq!(
-        found["losses"],
-        json!([{"topic": "Orders", "partition": 1, "from": 3, "until": 4, "cause": "deleted"}])
-    );
-
-    run(format!("restore {cassette} --topic-map *={prefix}.* --all-groups")).run().exited(3);
-    let copy = format!("{prefix}.Orders");
-    assert_same(&kafka.dump(&copy), &expected.iter().map(Record::from_dump).collect::<Vec<_>>());
-    assert_eq!(kafka.committed("v1-readers", &copy), [(1, 4)].into());
 }

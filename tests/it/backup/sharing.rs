@@ -50,12 +50,12 @@ fn with_an_end_no_recorder_succeeds_before_the_cassette_is_whole() {
     // One that dies with its share unwritten.
     let (cassette, held) = (s3().url("shared"), gate.clone());
     proxy.rule(move |request| {
-        (request.method == "PUT" && request.path.contains(".log")).then(|| Fault::Hold(held.clone()))
+        (request.method == "PUT" && request.path.contains(".pack")).then(|| Fault::Hold(held.clone()))
     });
-    let mut doomed = recorder(&topic, &cassette, "--until now").with_s3(&proxy.endpoint()).spawn();
-    doomed.wait_until("an upload", |_| gate.arrived() > 0);
+    let mut dying = recorder(&topic, &cassette, "--until now").with_s3(&proxy.endpoint()).spawn();
+    dying.wait_until("an upload", |_| gate.arrived() > 0);
     let survivor = listening(recorder(&topic, &cassette, "--until now"));
-    doomed.stop(Signal::KILL);
+    dying.stop(Signal::KILL);
     survivor.wait().exited(0);
     assert_same(&restored(&cassette, &topic, 0), &records);
 }

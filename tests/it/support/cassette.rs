@@ -33,9 +33,8 @@ impl Cassette {
         ktape(format!("cat {self} --format json {window}")).succeeds().records()
     }
 
-    /// Its `.log` and `.log.zst` files.
-    pub fn segments(&self) -> Vec<PathBuf> {
-        [".log", ".log.zst"].iter().flat_map(|suffix| files_under(self.to_string(), suffix)).collect()
+    pub fn packs(&self) -> Vec<PathBuf> {
+        files_under(self.to_string(), ".pack")
     }
 }
 

@@ -49,7 +49,7 @@ pub fn three_brokers() -> OwnCluster {
 }
 
 /// A new cluster of one, until it is dropped. `variables` are those of `tools/kafka`.
-pub fn one_broker(variables: &[(&str, &str)]) -> impl Deref<Target = Kafka> + use<> {
+pub fn one_broker(variables: &[(&str, &str)]) -> Brokers {
     Brokers::start(1, variables)
 }
 
@@ -59,15 +59,11 @@ pub struct OwnCluster(MutexGuard<'static, Brokers>);
 impl OwnCluster {
     /// SIGKILL.
     pub fn kill(&self, broker: i32) {
-        self.node(broker, "kill");
+        self.0.node(broker, "kill");
     }
 
     pub fn up(&self, broker: i32) {
-        self.node(broker, "up");
-    }
-
-    fn node(&self, broker: i32, verb: &str) {
-        output_of(Command::new(project_path("tools/kafka")).args(["node", &self.0.folder, &broker.to_string(), verb]));
+        self.0.node(broker, "up");
     }
 }
 
@@ -79,7 +75,8 @@ impl Deref for OwnCluster {
     }
 }
 
-struct Brokers {
+/// A cluster that the tests started for themselves.
+pub struct Brokers {
     kafka: Kafka,
     folder: String,
     /// Removes the cluster when its stdin closes, which it does however the tests end.
@@ -95,6 +92,17 @@ impl Deref for Brokers {
 }
 
 impl Brokers {
+    /// Stops broker 1, gives `work` its log folder, and starts it again.
+    pub fn while_stopped(&self, work: impl FnOnce(&str)) {
+        self.node(1, "down");
+        work(&format!("{}/1/data", self.folder));
+        self.node(1, "up");
+    }
+
+    fn node(&self, broker: i32, verb: &str) {
+        output_of(Command::new(project_path("tools/kafka")).args(["node", &self.folder, &broker.to_string(), verb]));
+    }
+
     fn start(count: u32, variables: &[(&str, &str)]) -> Self {
         let settings = [
             "broker.heartbeat.interval.ms=500",

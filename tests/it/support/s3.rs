@@ -1,6 +1,9 @@
 //! The real S3 server of `tools/s3`.
 
-use super::{HttpProxy, Ktape, unique, variable};
+use std::path::Path;
+use std::process::Command;
+
+use super::{HttpProxy, Ktape, files_under, output_of, unique, variable};
 
 /// How to reach it.
 pub struct S3 {
@@ -18,6 +21,21 @@ impl S3 {
     /// An `s3://` URL that no other test uses.
     pub fn url(&self, label: &str) -> String {
         format!("s3://{}/{}", self.bucket, unique(label))
+    }
+
+    /// Copies a folder's files to a new `s3://` URL, with curl.
+    pub fn upload(&self, folder: impl AsRef<Path>, label: &str) -> String {
+        let url = self.url(label);
+        let keys = format!("{}:{}", variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"));
+        let mut curl = Command::new("curl");
+        curl.args(["--fail", "--silent", "--show-error", "--aws-sigv4", "aws:amz:us-east-1:s3", "--user", &keys]);
+        curl.args(["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]);
+        for file in files_under(&folder, "") {
+            let key = file.strip_prefix(&folder).unwrap().display();
+            curl.arg("--upload-file").arg(&file).arg(format!("{}/{}/{key}", self.endpoint, &url["s3://".len()..]));
+        }
+        output_of(&mut curl);
+        url
     }
 
     /// A new proxy in front of the server.

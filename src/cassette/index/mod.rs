@@ -1,0 +1,16 @@
+//! The index: which topics and offsets a cassette holds, and where.
+
+mod head;
+mod partition;
+mod pieces;
+mod state;
+mod topic;
+
+pub use head::Origin;
+pub(super) use head::{ENCRYPTION, Head, Run, Unfinished, WriterSlot};
+pub use partition::CompactedRange;
+pub(crate) use partition::{LossStatus, PartitionKey, PartitionState, SavedLoss};
+pub(super) use pieces::{newest_number, read_head};
+pub(crate) use state::{Change, Index, IndexedPartition, TopicState};
+pub(crate) use topic::TopicKey;
+pub use topic::{GroupOffsets, GroupPosition, SavedGroups, TopicDescription};

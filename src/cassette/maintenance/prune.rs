@@ -1,0 +1,232 @@
+//! Removes records from the index. The files that held them go afterwards, as garbage.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::compact::compact;
+use super::garbage;
+use crate::cassette::entry::{Entry, stored_bytes};
+use crate::cassette::files::Files;
+use crate::cassette::index::{CompactedRange, Index, IndexedPartition, PartitionKey, PartitionState, TopicKey};
+use crate::cassette::manifest::Manifest;
+use crate::cassette::tree::{Cursor, Tree};
+use crate::cassette::writer::{Encoder, Session, Writer};
+use crate::cassette::{Cassette, Identities, Recipients, Stats, Store};
+use crate::{At, Error, ErrorKind, Result};
+
+/// A prune commits rarely, so it is taken for dead only after a long time.
+pub(super) const LIFETIME_MS: i64 = 2 * 86_400_000;
+const PARTITIONS_AT_ONCE: usize = 256;
+const ATTEMPTS: usize = 100;
+
+/// What was dropped, or would be.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Dropped {
+    /// How many records.
+    pub records: u64,
+    /// How many blocks they were in.
+    pub blocks: u64,
+    /// The size of those blocks.
+    pub stored_bytes: u64,
+}
+
+impl std::ops::AddAssign for Dropped {
+    fn add_assign(&mut self, other: Self) {
+        self.records += other.records;
+        self.blocks += other.blocks;
+        self.stored_bytes += other.stored_bytes;
+    }
+}
+
+/// What to remove from one partition. An offset is the start of a block, or the partition's end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Removal {
+    /// Every record before this offset.
+    Before(i64),
+    /// The records before this offset that a later one before it replaces, and the tombstones among them that were
+    /// recorded before `tombstones_ms`.
+    Replaced { before: i64, tombstones_ms: i64 },
+    /// The partition's whole topic.
+    Topic,
+}
+
+/// New entries for a partition's offsets up to `planned.until`.
+pub(super) struct Replacement {
+    /// The state that they were made from.
+    pub planned: PartitionState,
+    pub entries: Vec<Entry>,
+    pub from: i64,
+    pub compacted: Option<CompactedRange>,
+}
+
+/// One prune of one cassette.
+pub(crate) struct Pruner {
+    files: Arc<Files>,
+    index: PrunedIndex,
+}
+
+enum PrunedIndex {
+    DryRun(Index),
+    Open(Box<Session>),
+}
+
+impl Pruner {
+    /// Unless it is a dry run, this adopts a cassette of format 1.
+    pub async fn open(store: &Store, identities: &Identities, dry_run: bool) -> Result<Self> {
+        let files = Files::new(store, identities);
+        if dry_run {
+            let index = Manifest::require(store).await?.index(&files, |_| true).await?;
+            return Ok(Self { files, index: PrunedIndex::DryRun(index) });
+        }
+        let has_index = |index: &Index, _: &mut _| match index.head.number == 0 && index.head.unfinished.is_none() {
+            true => Err(Error::failed("nothing has been recorded yet").at(store)),
+            false => Ok(()),
+        };
+        let session = Session::open(store, LIFETIME_MS, has_index).await?;
+        let session = Writer::of(session, &Recipients::default()).await?.into_session();
+        Ok(Self { files, index: PrunedIndex::Open(Box::new(session)) })
+    }
+
+    /// Hears of other writers' commits.
+    pub async fn refresh(&mut self) -> Result<()> {
+        match &mut self.index {
+            PrunedIndex::Open(session) => session.index.refresh(&session.store).await,
+            PrunedIndex::DryRun(_) => Ok(()),
+        }
+    }
+
+    fn index(&self) -> &Index {
+        match &self.index {
+            PrunedIndex::DryRun(index) => index,
+            PrunedIndex::Open(session) => &session.index,
+        }
+    }
+
+    /// The committed records of the topics that `wanted` accepts.
+    pub fn cassette(&self, wanted: impl Fn(&str) -> bool) -> Result<Cassette> {
+        Cassette::of(&self.files, self.index().clone(), wanted)
+    }
+
+    /// Commits the removals together, and says what went from each topic.
+    pub async fn remove(&mut self, removals: Vec<(PartitionKey, Removal)>) -> Result<BTreeMap<TopicKey, Dropped>> {
+        let (mut dropped, mut replacements) = (BTreeMap::<_, Dropped>::new(), BTreeMap::new());
+        let cuts = removals.iter().filter_map(|(key, removal)| match removal {
+            Removal::Before(offset) => Some((key.clone(), *offset)),
+            Removal::Topic => Some((key.clone(), i64::MAX)),
+            Removal::Replaced { .. } => None,
+        });
+        let cuts = stream::iter(cuts.collect::<Vec<_>>()).map(|(key, offset)| self.cut(key, offset));
+        let cuts: Vec<_> = cuts.buffered(PARTITIONS_AT_ONCE).try_collect().await?;
+        for (key, more, replacement) in cuts.into_iter().flatten() {
+            *dropped.entry(key.topic.clone()).or_default() += more;
+            replacements.insert(key, replacement);
+        }
+        for (key, removal) in &removals {
+            let Removal::Replaced { before, tombstones_ms } = *removal else { continue };
+            let Some(partition) = self.index().partitions.get(key).cloned() else { continue };
+            let tree = Tree::new(&self.files, key, &partition.state);
+            let output = match &mut self.index {
+                PrunedIndex::Open(session) => Some((Encoder::new(session, &Recipients::default())?, &mut **session)),
+                PrunedIndex::DryRun(_) => None,
+            };
+            let compacted = compact(&tree, key, partition, before, tombstones_ms, output).await.at(key.at_source())?;
+            if let Some((more, replacement)) = compacted {
+                *dropped.entry(key.topic.clone()).or_default() += more;
+                replacements.insert(key.clone(), replacement);
+            }
+        }
+        let forgotten =
+            removals.into_iter().filter(|(_, removal)| *removal == Removal::Topic).map(|(key, _)| key.topic);
+        let forgotten: std::collections::BTreeSet<_> = forgotten.collect();
+        replacements.retain(|key, _| !forgotten.contains(&key.topic));
+        if let PrunedIndex::Open(session) = &mut self.index
+            && !(replacements.is_empty() && forgotten.is_empty())
+        {
+            let forget = |index: &mut Index| {
+                index.topics.retain(|key, _| !forgotten.contains(key));
+                index.partitions.retain(|key, _| !forgotten.contains(&key.topic));
+            };
+            replace(session, &self.files, &replacements, forget).await?;
+        }
+        Ok(dropped)
+    }
+
+    async fn cut(&self, key: PartitionKey, offset: i64) -> Result<Option<(PartitionKey, Dropped, Replacement)>> {
+        let Some(IndexedPartition { state, entries }) = self.index().partitions.get(&key) else { return Ok(None) };
+        let (tree, from) = (Tree::new(&self.files, &key, state), offset.min(state.until));
+        if from <= state.from {
+            return Ok(None);
+        }
+        let gone = tree.slice(entries, 0..from).await.at(key.at_source())?;
+        let records = gone.iter().map(|entry| entry.stats).sum::<Stats>().records;
+        let mut dropped = Dropped { records, blocks: 0, stored_bytes: stored_bytes(&gone) };
+        let mut cursor = Cursor::new(tree.clone(), gone.into());
+        while cursor.next(|entry| entry.stats.records > 0).await.at(key.at_source())?.is_some() {
+            dropped.blocks += 1;
+        }
+        let entries = tree.slice(entries, from..i64::MAX).await.at(key.at_source())?;
+        Ok(Some((key, dropped, Replacement { planned: state.clone(), entries, from, compacted: None })))
+    }
+
+    /// Repacks files that are mostly dropped, and deletes what nothing needs.
+    pub async fn collect_garbage(&mut self) -> Result<()> {
+        match &mut self.index {
+            PrunedIndex::Open(session) => garbage::collect(session, &self.files).await,
+            PrunedIndex::DryRun(_) => Ok(()),
+        }
+    }
+
+    pub async fn close(self) -> Result<()> {
+        match self.index {
+            PrunedIndex::Open(session) => session.end(|_, _| {}).await,
+            PrunedIndex::DryRun(_) => Ok(()),
+        }
+    }
+}
+
+/// Commits replacements and an edit, on top of what recorders have added since. Fails if another prune has changed one
+/// of the partitions, since its old entries may then point to files that have gone.
+pub(super) async fn replace(
+    session: &mut Session,
+    files: &Arc<Files>,
+    replacements: &BTreeMap<PartitionKey, Replacement>,
+    edit: impl Fn(&mut Index),
+) -> Result<()> {
+    session.packs.sync().await?;
+    for _ in 0..ATTEMPTS {
+        session.index.refresh(&session.store).await?;
+        let splices =
+            stream::iter(replacements).map(|(key, replacement)| splice(files, &session.index, key, replacement));
+        let spliced: Vec<_> = splices.buffered(PARTITIONS_AT_ONCE).try_collect().await?;
+        session.index.partitions.extend(spliced);
+        edit(&mut session.index);
+        session.index.trim_traffic();
+        if session.try_commit_whole().await? {
+            return Ok(());
+        }
+    }
+    Err(Error::new(ErrorKind::Conflict, "other writers keep committing first").hint("run it again").at(&session.store))
+}
+
+async fn splice(
+    files: &Arc<Files>,
+    index: &Index,
+    key: &PartitionKey,
+    Replacement { planned, entries, from, compacted }: &Replacement,
+) -> Result<(PartitionKey, IndexedPartition)> {
+    let Some(now) = index.partitions.get(key).filter(|now| now.state.revision == planned.revision) else {
+        return Err(Error::new(ErrorKind::Conflict, "another prune changed it first")
+            .hint("run it again")
+            .at(key.at_source()));
+    };
+    let added = Tree::new(files, key, &now.state).slice(&now.entries, planned.until..i64::MAX).await?;
+    let mut state = PartitionState { revision: now.state.revision + 1, ..now.state.clone() };
+    state.drop_before(*from);
+    if let Some(range) = compacted {
+        state.rewrites += 1;
+        state.add_compacted(range.clone());
+    }
+    Ok((key.clone(), IndexedPartition { state, entries: [entries.clone(), added].concat() }))
+}

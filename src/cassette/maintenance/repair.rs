@@ -1,0 +1,270 @@
+//! Rebuilds a cassette's index from what is left of it, and from the lists in its packs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures::StreamExt;
+
+use super::check::check_pack;
+use super::garbage::{Usage, move_out};
+use super::inventory::list_packs;
+use super::prune::LIFETIME_MS;
+use crate::batch::{Loss, LossCause, TopicPartition};
+use crate::cassette::entry::Entry;
+use crate::cassette::files::{Files, is_damage};
+use crate::cassette::index::{
+    ENCRYPTION, Index, IndexedPartition, LossStatus, PartitionKey, PartitionState, SavedLoss, TopicState, Unfinished,
+    WriterSlot,
+};
+use crate::cassette::layout::{self, MANIFEST, PackId};
+use crate::cassette::manifest::{MANIFEST_TEXT, Manifest};
+use crate::cassette::pack::{Item, ListLine, Sections};
+use crate::cassette::recovery::unless_damaged;
+use crate::cassette::tree::{Cursor, Tree};
+use crate::cassette::writer::Session;
+use crate::cassette::{Identities, Origin, Store, format1};
+use crate::{ErrorKind, Result};
+
+const READS_AT_ONCE: usize = 16;
+const FOLD_EVERY_ENTRIES: usize = 64;
+
+/// What has been found of one partition.
+#[derive(Default)]
+struct Salvage {
+    /// Each without a hole. Packs are not in the order of their offsets, so there may be several.
+    runs: Vec<Vec<Entry>>,
+    /// The offsets that the old index could not give.
+    holes: Vec<Range<i64>>,
+    /// The old index's end, if it knew the partition.
+    known_until: Option<i64>,
+}
+
+/// Reads every byte, and commits an index that refers only to what is whole. Gives the ranges that are lost.
+///
+/// Until it has finished, the cassette cannot be read. Other writers are fenced.
+pub(crate) async fn repair(store: &Store, identities: &Identities) -> Result<Vec<(TopicPartition, Loss)>> {
+    let (files, packs) = (Files::new(store, identities), list_packs(store).await?);
+    let mut session = begin(&files, &packs).await?;
+    let (tree, mut salvages) = (Tree::fixed(&files), BTreeMap::new());
+    for (key, partition) in session.index.partitions.clone() {
+        salvages.insert(key.clone(), Salvage::of_index(&mut session, &tree, &key, partition).await?);
+    }
+    let mut damaged_packs = BTreeSet::new();
+    for (&pack, &length) in &packs {
+        if is_damage(&check_pack(&files, pack, length, u64::MAX).await) {
+            damaged_packs.insert(pack.to_string());
+        }
+        let mut sections = Sections::new(store, pack);
+        while let Some(lines) = unless_damaged(sections.next().await)?.flatten() {
+            for line in lines {
+                let Some(Item { key, entry, .. }) = learn(&mut session.index, line) else { continue };
+                let salvage = salvages.entry(key.clone()).or_insert_with(Salvage::default);
+                if salvage.lacks(&entry) && unless_damaged(files.stored(&entry).await)?.is_some() {
+                    salvage.add(&mut session, &key, entry).await?;
+                }
+            }
+        }
+    }
+    session.packs.sync().await?;
+
+    let mut losses = Vec::new();
+    for (key, salvage) in salvages {
+        let old = session.index.partitions.remove(&key).map(|partition| partition.state);
+        let mut partition = salvage.join(&tree, old).await?;
+        session.packs.fold(&session.index, &key, &mut partition.entries).await?;
+        for saved in partition.state.losses.iter_mut().filter(|saved| saved.loss.cause == LossCause::Damaged) {
+            if std::mem::replace(&mut saved.status, LossStatus::Reported) == LossStatus::Unreported {
+                losses.push((TopicPartition::new(session.index.shown_name(&key.topic), key.index), saved.loss.clone()));
+            }
+        }
+        session.index.partitions.insert(key, partition);
+    }
+    finish(session, &files, &packs, &damaged_packs).await.map(|()| losses)
+}
+
+/// Registers on top of the newest state that can be read.
+async fn begin(files: &Arc<Files>, packs: &BTreeMap<PackId, u64>) -> Result<Session> {
+    let store = &files.store;
+    let manifest = Manifest::require(store).await;
+    if !is_damage(&manifest) && packs.is_empty() && matches!(manifest?, Manifest::Format1(_)) {
+        Session::open(store, LIFETIME_MS, |_, _| Ok(())).await?.end(|_, _| {}).await?;
+        return Box::pin(begin(files, &list_packs(store).await?)).await;
+    }
+    let mut numbers = store
+        .scan(layout::INDEX, 1, Vec::new(), |numbers, file| numbers.extend(layout::piece_number(&file.key)))
+        .await?;
+    numbers.sort_unstable();
+    let mut index = Index::default();
+    for number in numbers.iter().rev() {
+        match index.advance_to(store, *number).await {
+            Err(error) if error.kind() == ErrorKind::Damaged => index = Index::default(),
+            outcome => {
+                outcome?;
+                break;
+            }
+        }
+    }
+    if index.head.number == 0 || index.head.unfinished == Some(Unfinished::Adoption) {
+        let origin = std::mem::take::<Origin>(&mut index.head.origin);
+        index = format1::load(files, origin, |_| true).await?;
+    }
+    let head = &mut index.head;
+    if head.unfinished != Some(Unfinished::Repair) {
+        head.salvaged_from = head.number;
+    }
+    head.fence(|_| true);
+    head.writers.values_mut().for_each(|slot| slot.fenced = true);
+    head.next_writer = packs.keys().map(|pack| pack.writer.saturating_add(1)).fold(head.next_writer, u32::max);
+    (head.number, head.unfinished) = (numbers.last().copied().unwrap_or(0), Some(Unfinished::Repair));
+    // Entries that point to seals exist only in memory.
+    let partitions = index.partitions.clone();
+    index.partitions.values_mut().for_each(|partition| partition.entries.retain(Entry::can_be_stored));
+    let mut session = Session::new(store, index, LIFETIME_MS);
+    session.register_whole().await?;
+    session.index.partitions = partitions;
+    if store.read(MANIFEST, 1 << 20).await?.as_deref() != Some(MANIFEST_TEXT) {
+        store.put(MANIFEST, MANIFEST_TEXT.to_vec()).await?;
+    }
+    Ok(session)
+}
+
+/// Takes from a pack's list what the index does not know. Gives a block, unless a prune has removed its topic.
+fn learn(index: &mut Index, line: ListLine) -> Option<Item> {
+    if let Some((origin, recipients)) = line.origin {
+        if index.topics.is_empty() {
+            index.head.origin = origin;
+        }
+        if recipients.len() > index.head.recipients.len() {
+            (index.head.recipients, index.head.required_features) = (recipients, vec![ENCRYPTION.to_owned()]);
+        }
+    }
+    if let Some((key, description)) = line.topic.filter(|(key, _)| crate::check_topic_name(&key.name).is_ok()) {
+        if let Some(known) = index.topics.get_mut(&key) {
+            known.description.partitions = known.description.partitions.max(description.partitions);
+        } else if key.generation >= index.head.salvaged_from {
+            index.topics.insert(key, TopicState { description, ..TopicState::default() });
+        }
+    }
+    let is_known = |key: &PartitionKey| {
+        index.topics.get(&key.topic).is_some_and(|topic| (0..topic.description.partitions).contains(&key.index))
+    };
+    line.item.filter(|item| item.entry.level == 0 && is_known(&item.key))
+}
+
+/// Moves blocks out of damaged packs, so that no file in use has damage, and commits.
+async fn finish(
+    mut session: Session,
+    files: &Arc<Files>,
+    packs: &BTreeMap<PackId, u64>,
+    damaged: &BTreeSet<String>,
+) -> Result<()> {
+    session.packs.sync().await?;
+    for (key, replacement) in move_out(&mut session, files, damaged).await? {
+        session.index.partitions.entry(key).or_default().entries = replacement.entries;
+    }
+    session.packs.sync().await?;
+    let usage = Usage::of(files, &session.index).await?;
+    let index = &mut session.index;
+    index.head.writers.retain(|_, slot| slot.run.is_some());
+    for pack in packs.keys().filter(|pack| usage.packs.contains_key(pack)) {
+        index
+            .head
+            .writers
+            .entry(pack.writer)
+            .or_insert_with(|| WriterSlot { fenced: true, ..WriterSlot::default() })
+            .add_pack(pack.number);
+    }
+    (index.head.unfinished, index.head.salvaged_from, index.head.segments) = (None, 0, usage.segments.len() as u64);
+    (index.head.oldest, index.head.closed) = (index.head.number + 1, true);
+    let keys: Vec<_> = index.topics.keys().cloned().collect();
+    for key in keys {
+        let recorded: BTreeSet<_> = index.partitions_of(&key).map(|(partition, _)| partition.index).collect();
+        let is_replaced = index.shown_name(&key) != *key.name;
+        let traffic: Vec<_> =
+            index.partitions_of(&key).flat_map(|(_, own)| &own.entries).map(|entry| entry.stats.spread()).collect();
+        let topic = index.topics.entry(key).or_default();
+        topic.description.left_out = (0..topic.description.partitions).filter(|own| !recorded.contains(own)).collect();
+        topic.description.deleted_ms = topic.description.deleted_ms.or(is_replaced.then_some(index.head.written_ms));
+        if topic.traffic == crate::cassette::Traffic::default() {
+            traffic.iter().for_each(|traffic| topic.traffic.merge(traffic));
+        }
+    }
+    if !session.try_commit_whole().await? {
+        return Err(session.fenced());
+    }
+    session.end(|_, _| {}).await
+}
+
+impl Salvage {
+    async fn of_index(session: &mut Session, tree: &Tree, key: &PartitionKey, old: IndexedPartition) -> Result<Self> {
+        let damaged = old.state.losses.iter().filter(|saved| saved.loss.cause == LossCause::Damaged);
+        let holes = damaged.map(|saved| saved.loss.from..saved.loss.until).collect();
+        let mut salvage = Self { runs: Vec::new(), holes, known_until: Some(old.state.until) };
+        let blocks = Cursor::new(tree.clone(), old.entries.into()).into_blocks();
+        let checks = blocks.map(|block| async {
+            let block = block?;
+            tree.files.stored(&block).await.map_err(|error| (block.offsets(), error)).map(|_| block)
+        });
+        let mut checks = std::pin::pin!(checks.buffered(READS_AT_ONCE));
+        while let Some(block) = checks.next().await {
+            match block {
+                Ok(block) => salvage.add(session, key, block).await?,
+                Err((offsets, error)) if error.kind() == ErrorKind::Damaged => salvage.holes.push(offsets),
+                Err((_, error)) => return Err(error),
+            }
+        }
+        Ok(salvage)
+    }
+
+    fn lacks(&self, block: &Entry) -> bool {
+        self.known_until.is_none_or(|until| block.until > until)
+            || self.holes.iter().any(|hole| block.clipped(hole).is_some())
+    }
+
+    async fn add(&mut self, session: &mut Session, key: &PartitionKey, block: Entry) -> Result<()> {
+        match self.runs.iter_mut().rfind(|run| run.last().is_some_and(|last| last.until == block.from)) {
+            None => self.runs.push(vec![block]),
+            Some(run) => {
+                run.push(block);
+                if run.len() >= FOLD_EVERY_ENTRIES {
+                    session.packs.fold(&session.index, key, run).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The union of the runs. What is still missing where the old index had blocks, or past its end, is a loss.
+    async fn join(mut self, tree: &Tree, old: Option<PartitionState>) -> Result<IndexedPartition> {
+        self.runs.sort_by_key(|run| (run.first().map(|first| first.from), run.last().map(|last| -last.until)));
+        let first = self.runs.iter().flatten().next().map_or(0, |first| first.from);
+        let mut state = old.unwrap_or_else(|| PartitionState::starting(first, 0));
+        let (mut entries, mut gaps, mut position) = (Vec::new(), Vec::new(), state.from);
+        for run in &self.runs {
+            let part = tree.slice(run, position..i64::MAX).await?;
+            if let (Some(first), Some(last)) = (part.first(), part.last()) {
+                gaps.push(std::mem::replace(&mut position, last.until)..first.from);
+            }
+            entries.extend(part);
+        }
+        gaps.push(position..state.until);
+        self.holes.push(state.until..position);
+        self.holes.sort_by_key(|hole| hole.start);
+        self.holes.dedup_by(|later, earlier| {
+            (later.start <= earlier.end).then(|| earlier.end = earlier.end.max(later.end)).is_some()
+        });
+        let before: Vec<_> = state.losses.extract_if(.., |saved| saved.loss.cause == LossCause::Damaged).collect();
+        for (gap, hole) in gaps.iter().flat_map(|gap| self.holes.iter().map(move |hole| (gap, hole))) {
+            let loss = Loss::new(gap.start.max(hole.start)..gap.end.min(hole.end), LossCause::Damaged);
+            let status =
+                before.iter().find(|saved| saved.loss == loss).map_or(LossStatus::Unreported, |saved| saved.status);
+            state.losses.extend((loss.from < loss.until).then(|| SavedLoss::new(loss, status)));
+        }
+        if position > state.until {
+            (state.until, state.leader_epoch) = (position, None);
+        }
+        (state.revision, state.rewrites) = (state.revision + 1, state.rewrites + 1);
+        Ok(IndexedPartition { state, entries })
+    }
+}
