@@ -7,6 +7,8 @@ pub enum Parameter {
     AllGroups,
     /// Permission to write to the topic that was recorded.
     AllowSource,
+    /// Permission to restore groups' offsets that are out of date or incomplete.
+    AllowStaleGroups,
     /// The word count's application id.
     ApplicationId,
     /// The brokers to start from.
@@ -41,6 +43,8 @@ pub enum Parameter {
     ImportRaw,
     /// The topics to choose.
     Include,
+    /// Restoring the topics that had been deleted at the source.
+    IncludeDeleted,
     /// The word count's input topic.
     Input,
     /// The key of the records.

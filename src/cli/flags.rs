@@ -16,6 +16,7 @@ fn flag(parameter: &Parameter) -> String {
     let name = match parameter {
         Parameter::AllGroups => "--all-groups",
         Parameter::AllowSource => "--allow-source",
+        Parameter::AllowStaleGroups => "--allow-stale-groups",
         Parameter::ApplicationId => "--application-id",
         Parameter::BootstrapServers => "--bootstrap-servers",
         Parameter::Cassette => "--cassette",
@@ -33,6 +34,7 @@ fn flag(parameter: &Parameter) -> String {
         Parameter::Identity => "--identity",
         Parameter::ImportRaw => "`ktape cat --format raw ... | ktape audio import - ...`",
         Parameter::Include => "--include",
+        Parameter::IncludeDeleted => "--include-deleted",
         Parameter::Input => "--input",
         Parameter::Key => "--key",
         Parameter::JavaConfig => "--config",

@@ -20,6 +20,9 @@ Examples:
 pub struct Args {
     #[command(flatten)]
     cassette: CassetteArgs,
+    /// Also restore the topics that had been deleted at the source
+    #[arg(long)]
+    include_deleted: bool,
     /// Restore a topic under another name; '*=restored.*' renames them all
     #[arg(long, value_name = "OLD=NEW")]
     topic_map: Vec<Renaming>,
@@ -29,10 +32,13 @@ pub struct Args {
     /// Bring back every consumer group's offsets
     #[arg(long)]
     all_groups: bool,
+    /// Accept groups' offsets that the last backup could not update or complete
+    #[arg(long)]
+    allow_stale_groups: bool,
     /// A setting for the topics that are created, or for one of them, which beats the recorded one; may be repeated
     #[arg(long, value_name = "[TOPIC:]KEY=VALUE", value_parser = pair)]
     topic_config: Vec<(String, String)>,
-    /// The replication factor of the topics that are created [default: the broker's]
+    /// The replication factor of the topics that are created [default: the recorded one, or else the broker's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
     replication_factor: Option<i16>,
     /// Finish a restore that was interrupted
@@ -49,7 +55,11 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<Status> {
+    let selection = Selection { skip_damaged: args.skip_damaged, ..args.cassette.selection(context)? };
     let options = RestoreOptions {
+        filter: selection.filter.clone(),
+        include_deleted: args.include_deleted,
+        allow_stale_groups: args.allow_stale_groups,
         map: TopicMap(args.topic_map),
         window: args.window.window(),
         groups: if args.all_groups { Groups::All } else { Groups::Named(args.group) },
@@ -57,7 +67,6 @@ pub async fn run(args: Args, context: &Context) -> Result<Status> {
         replication_factor: args.replication_factor,
         resume: args.resume,
     };
-    let selection = Selection { skip_damaged: args.skip_damaged, ..args.cassette.selection(context)? };
     let cassette = context.job.unless_stopped(selection.open_uncut()).await?;
     let cluster = context.cluster(Role::Producer).await?;
     let restoration = context.job.unless_stopped(Restoration::prepare(&cluster, cassette, &options)).await?;

@@ -105,6 +105,11 @@ impl TopicMap {
         Some(renaming.new.replace('*', topic))
     }
 
+    /// Whether a renaming spells out the topic's name.
+    pub(crate) fn names(&self, topic: &str) -> bool {
+        self.0.iter().any(|renaming| renaming.old == topic)
+    }
+
     /// Refuses a renaming of a topic that is not there, or a second one of the same topic.
     pub(crate) fn check(&self, exists: impl Fn(&str) -> bool) -> Result<()> {
         for (place, Renaming { old, .. }) in self.0.iter().enumerate() {

@@ -26,6 +26,13 @@ pub async fn compare(cluster: &Cluster, cassette: &Cassette, map: &TopicMap, job
     for ((topic, name), target) in
         cassette.topics.iter().zip(&names).zip(find_targets(cluster, cassette, &names).await?)
     {
+        if target.is_none() && topic.description.deleted_ms.is_some() {
+            tracing::warn!(
+                "{} had been deleted at the source and has no copy, so it was not compared",
+                topic.description.name
+            );
+            continue;
+        }
         let target = target.ok_or_else(|| {
             Error::failed(format_args!("there is no topic {name}")).hint_with("name the copy", Parameter::TopicMap)
         })?;

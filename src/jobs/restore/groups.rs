@@ -7,6 +7,7 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::resume::Progress;
+use super::{RestoreOptions, show_time};
 use crate::batch::TopicPartition;
 use crate::cassette::{Cassette, GroupPosition};
 use crate::kafka::{Cluster, Committed, Group, Positions};
@@ -95,19 +96,27 @@ pub(super) async fn plan(
     cassette: &Cassette,
     names: &[Arc<str>],
     progress: &Progress,
-    chosen: &Groups,
+    options: &RestoreOptions,
 ) -> Result<Vec<GroupPlan>> {
     let topics = cassette.topics.iter().zip(names);
     let recorded =
         topics.flat_map(|(topic, name)| topic.partitions.iter().map(move |own| (own.partition(), (own, name))));
     let recorded: BTreeMap<_, _> = recorded.collect();
     let mut plans = Vec::new();
-    for (id, positions) in choose(cassette, chosen).await? {
+    for (id, positions) in choose(cassette, options)? {
         let restored = positions.into_iter().filter_map(|(partition, position)| {
             let (own, name) = recorded.get(&partition)?;
             Some((Arc::clone(own), TopicPartition::new(Arc::clone(name), partition.index), position))
         });
-        let translations = stream::iter(restored.collect::<Vec<_>>()).map(|(own, target, position)| async move {
+        let restored: Vec<_> = restored.collect();
+        if let Some((own, _, position)) = restored.iter().find(|(own, _, position)| position.offset < own.offsets.start)
+        {
+            let (partition, offset, start) = (own.partition(), position.offset, own.offsets.start);
+            tracing::warn!(
+                "the group {id} skips records: it was at offset {offset} of {partition}, which is restored from {start}"
+            );
+        }
+        let translations = stream::iter(restored).map(|(own, target, position)| async move {
             let before = own.narrowed(0..position.offset).await?.stats().records;
             let offset = progress.in_place(&target).start.saturating_add_unsigned(before);
             Ok::<_, Error>((target, GroupPosition { offset, ..position }))
@@ -130,22 +139,43 @@ pub(super) async fn plan(
     Ok(plans)
 }
 
-async fn choose(cassette: &Cassette, chosen: &Groups) -> Result<BTreeMap<String, Offsets>> {
-    match chosen {
-        Groups::All => Ok(cassette.groups()),
-        Groups::Named(ids) if ids.is_empty() => Ok(BTreeMap::new()),
-        Groups::Named(ids) => {
-            let mut recorded = cassette.groups();
-            recorded.retain(|id, positions| ids.contains(id) && !positions.is_empty());
-            match ids.iter().find(|id| !recorded.contains_key(*id)) {
-                Some(id) => {
-                    Err(Error::failed(format_args!("the cassette has no offsets of the group {id} in these topics"))
-                        .hint_with("to list those that it has, do a dry run", Parameter::AllGroups))
-                }
-                None => Ok(recorded),
-            }
-        }
+fn choose(cassette: &Cassette, options: &RestoreOptions) -> Result<BTreeMap<String, Offsets>> {
+    if matches!(&options.groups, Groups::Named(ids) if ids.is_empty()) {
+        return Ok(BTreeMap::new());
     }
+    match check_complete(cassette) {
+        Err(error) if options.allow_stale_groups => tracing::warn!("{error}"),
+        outcome => outcome.map_err(|error| {
+            error.hint_with(
+                "commit what was saved, from where groups may read records again,",
+                Parameter::AllowStaleGroups,
+            )
+        })?,
+    }
+    let mut recorded = cassette.groups();
+    let Groups::Named(ids) = &options.groups else { return Ok(recorded) };
+    recorded.retain(|id, positions| ids.contains(id) && !positions.is_empty());
+    match ids.iter().find(|id| !recorded.contains_key(*id)) {
+        Some(id) => Err(Error::failed(format_args!("the cassette has no offsets of the group {id} in these topics"))
+            .hint_with("to list those that it has, do a dry run", Parameter::AllGroups)),
+        None => Ok(recorded),
+    }
+}
+
+/// Fails unless the last recording saved every group's offsets. A cassette that was made from files has no groups.
+fn check_complete(cassette: &Cassette) -> Result<()> {
+    for topic in
+        cassette.topics.iter().filter(|topic| cassette.origin.cluster_id.is_some() && topic.stats().records > 0)
+    {
+        let state = match (topic.groups.saved_ms, &topic.groups.problem) {
+            (Some(_), None) => continue,
+            (Some(time_ms), Some(_)) => format!("are incomplete or out of date (last saved at {})", show_time(time_ms)),
+            (None, _) => "were never saved".to_owned(),
+        };
+        let reason = topic.groups.problem.as_ref().map(|problem| format!(": {problem}")).unwrap_or_default();
+        return Err(Error::failed(format_args!("the groups' offsets in {} {state}{reason}", topic.description.name)));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -4,13 +4,13 @@
 //! partition's *base*, the offset at which it was empty, plus the number of records before it. Resuming, the groups'
 //! offsets and the comparison all rely on that.
 
+mod choice;
 mod compare;
 mod groups;
 mod resume;
 mod scan;
 mod settings;
 mod topics;
-mod window;
 
 use std::collections::BTreeMap;
 
@@ -23,21 +23,27 @@ pub use self::topics::TopicPlan;
 use crate::batch::{Loss, TopicPartition};
 use crate::cassette::Cassette;
 use crate::kafka::{Ack, Cluster};
-use crate::pipeline::{Ending, Job, Outcome, Sink, Source, Timestamps, TopicMap, Window};
+use crate::pipeline::{Ending, Job, Outcome, Sink, Source, Timestamps, TopicFilter, TopicMap, Window};
 use crate::{Error, ErrorKind, Parameter, Result};
 
 /// How to restore.
 #[derive(Clone, Debug, Default)]
 pub struct RestoreOptions {
+    /// The filter that the cassette was opened with. A deleted topic is restored if this, or `map`, spells out its name.
+    pub filter: TopicFilter,
+    /// Restores every deleted topic.
+    pub include_deleted: bool,
     /// New names. A topic that it does not cover keeps its own.
     pub map: TopicMap,
     /// Which records. Its start does not apply to a compacted topic, unless that is the only topic.
     pub window: Window,
     /// Whose offsets to bring back.
     pub groups: Groups,
+    /// Accepts offsets that the last recording could not update or complete.
+    pub allow_stale_groups: bool,
     /// Settings for the topics that are created, which beat the recorded ones. A key may be `TOPIC:KEY`.
     pub topic_config: BTreeMap<String, String>,
-    /// Without a factor, the broker's default.
+    /// Without a factor, the recorded one if the cluster accepts it, or else the broker's default.
     pub replication_factor: Option<i16>,
     /// Carries on from where the targets end.
     pub resume: bool,
@@ -55,13 +61,14 @@ pub struct Restoration {
 
 impl Restoration {
     /// Checks the cluster against a cassette, which must not have been cut to the options' window.
-    pub async fn prepare(cluster: &Cluster, cassette: Cassette, options: &RestoreOptions) -> Result<Self> {
-        let cassette = window::cut(cassette, &options.window).await?;
+    pub async fn prepare(cluster: &Cluster, mut cassette: Cassette, options: &RestoreOptions) -> Result<Self> {
+        choice::drop_deleted(&mut cassette, options)?;
+        let cassette = choice::cut(cassette, &options.window).await?;
         cassette.check_files().await?;
         let names = topics::target_names(&cassette, &options.map)?;
         let existing = topics::find_targets(cluster, &cassette, &names).await?;
         let progress = Progress::find(cluster, &cassette, &existing, options.resume).await?;
-        let groups = groups::plan(cluster, &cassette, &names, &progress, &options.groups).await?;
+        let groups = groups::plan(cluster, &cassette, &names, &progress, options).await?;
         let topics = topics::plan(cluster, &cassette, &progress.remaining, names, existing, options).await?;
         Ok(Self { topics, cluster: cluster.clone(), groups, progress, losses: cassette.losses() })
     }
@@ -84,6 +91,10 @@ impl Restoration {
             tracing::warn!("resume the restore to finish it");
             return Ok(job.outcome(true));
         }
+        if !job.outcome(false).failures.is_empty() {
+            tracing::warn!("some records are missing, so no deferred setting was applied and no group was moved");
+            return Ok(job.outcome(false));
+        }
         let report = |outcome: Result<()>| outcome.unwrap_or_else(|error| job.report_failure(resumable(error)));
         for topic in self.topics.iter().filter(|topic| !topic.deferred.is_empty()) {
             report(self.cluster.alter_topic(&topic.target.name, &topic.deferred, false).await);
@@ -102,6 +113,11 @@ impl Restoration {
         let mut sink = Sink::of_targets(&self.cluster, targets, routes, Timestamps::Original, true, job, check).await?;
         sink.copy(Source::interleaved(&self.progress.remaining, None, job), Ok).await
     }
+}
+
+/// A time as a window takes it.
+fn show_time(time_ms: i64) -> String {
+    jiff::Timestamp::from_millisecond(time_ms).map_or_else(|_| time_ms.to_string(), |time| time.to_string())
 }
 
 fn resumable(error: Error) -> Error {

@@ -89,6 +89,12 @@ impl FinalSettings {
         settings
     }
 
+    /// Whether the user has said how long the topic keeps its records.
+    pub fn states_retention(&self) -> bool {
+        let policy = self.explicit.get("cleanup.policy");
+        self.explicit.contains_key("retention.ms") || policy.is_some_and(|policy| !policy.contains("delete"))
+    }
+
     /// Adds the old broker's defaults for the data, where the new one's differ. Says whether there were any.
     pub fn inherit(&mut self, recorded: &TopicConfig, defaults: &Overrides) -> bool {
         let before = self.overrides.len();

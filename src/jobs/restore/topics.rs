@@ -86,6 +86,9 @@ pub(super) async fn plan(
 
     let missing = cassette.topics.iter().zip(&names).zip(&existing).filter(|(_, target)| target.is_none());
     let mut drafts: Vec<_> = missing.map(|((topic, name), _)| TopicDraft::new(topic, name, options)).collect();
+    if cassette.origin.cluster_id.is_some() {
+        drafts.iter().try_for_each(TopicDraft::check_settings_were_saved)?;
+    }
     settle(cluster, &mut drafts).await?;
     let (mut drafts, mut plans, mut template) = (drafts.into_iter(), Vec::new(), cassette.clone());
     template.topics.clear();
@@ -107,7 +110,10 @@ pub(super) async fn plan(
 struct TopicDraft<'a> {
     topic: &'a RecordedTopic,
     name: Arc<str>,
+    /// The user's.
     replication_factor: Option<i16>,
+    /// The one that the topic had, until the cluster turns out not to suit it.
+    recorded_factor: Option<i16>,
     settings: FinalSettings,
     /// Its effective settings, once the cluster has accepted them.
     config: Option<TopicConfig>,
@@ -137,14 +143,36 @@ async fn settle(cluster: &Cluster, drafts: &mut [TopicDraft<'_>]) -> Result<()> 
 impl<'a> TopicDraft<'a> {
     fn new(topic: &'a RecordedTopic, name: &Arc<str>, options: &RestoreOptions) -> Self {
         let settings = FinalSettings::new(&topic.description.settings, settings_for(&options.topic_config, name));
-        Self { topic, name: Arc::clone(name), replication_factor: options.replication_factor, settings, config: None }
+        let replication_factor = options.replication_factor;
+        let recorded_factor = topic.description.replication_factor.filter(|_| replication_factor.is_none());
+        Self { topic, name: Arc::clone(name), replication_factor, recorded_factor, settings, config: None }
+    }
+
+    /// Under the broker's defaults, a topic that was compacted or kept for longer would lose its records.
+    fn check_settings_were_saved(&self) -> Result<()> {
+        let (name, description) = (&self.name, &self.topic.description);
+        if description.settings_outdated {
+            tracing::warn!(
+                "the last backup could not read the settings of {}, so it gets an earlier one's",
+                description.name
+            );
+        }
+        if description.settings.is_known() || self.settings.states_retention() {
+            return Ok(());
+        }
+        Err(Error::failed(format_args!("the backup could not read the settings of {}", description.name))
+            .hint_with(
+                "keep all its records until you know them",
+                Parameter::TopicConfig(format!("{name}:retention.ms=-1")),
+            )
+            .hint("or create the topic yourself"))
     }
 
     fn new_topic(&self) -> NewTopic {
         NewTopic {
             name: Arc::clone(&self.name),
             partitions: Some(self.topic.description.partitions),
-            replication_factor: self.replication_factor,
+            replication_factor: self.replication_factor.or(self.recorded_factor),
             config: self.settings.overrides.clone(),
             exclusive: true,
         }
@@ -158,13 +186,17 @@ impl<'a> TopicDraft<'a> {
 
     fn accepted(&mut self, config: TopicConfig, defaults: &mut Overrides) {
         defaults.extend(config.values.clone().into_iter().filter(|(name, _)| !config.overridden.contains(name)));
-        if !self.settings.inherit(&self.topic.description.settings, defaults) {
+        let in_sync = config.number("min.insync.replicas");
+        let has_too_few = self.recorded_factor.take_if(|factor| Some(i64::from(*factor)) < in_sync).is_some();
+        if !self.settings.inherit(&self.topic.description.settings, defaults) && !has_too_few {
             self.config = Some(config);
         }
     }
 
     fn rejected(&mut self, error: Error) -> Result<()> {
-        let Some(setting) = self.settings.named_in(error.cause()) else { return Err(error) };
+        let Some(setting) = self.settings.named_in(error.cause()) else {
+            return self.recorded_factor.take().map(drop).ok_or(error);
+        };
         if self.settings.give_way(&setting, error.cause()) {
             return Ok(());
         }
@@ -194,6 +226,14 @@ impl<'a> TopicDraft<'a> {
         if !left_out.is_empty() {
             let changed = changed.collect::<Vec<_>>().join(", ");
             tracing::warn!("{} does not get these settings of the old cluster: {changed}", self.name);
+        }
+        if let (Some(factor), None) =
+            (self.topic.description.replication_factor, self.replication_factor.or(self.recorded_factor))
+        {
+            tracing::warn!(
+                "{} gets the broker's default replication factor, as this cluster does not suit the recorded {factor}",
+                self.name
+            );
         }
         let expired_bytes = if raised.is_empty() { 0 } else { expired_bytes(self.topic, now_ms).await? };
         Ok(TopicPlan { settings: overrides, deferred, raised, expired_bytes, ..TopicPlan::new(self.topic, target) })
@@ -272,12 +312,13 @@ fn largest_partition_bytes(topic: &RecordedTopic) -> u64 {
     topic.partitions.iter().map(|partition| partition.stats().bytes).max().unwrap_or(0)
 }
 
-/// How much of a topic lay beyond its own retention at its latest record.
+/// How much of a topic lay beyond its own retention when it was last recorded.
 async fn expired_bytes(topic: &RecordedTopic, now_ms: i64) -> Result<u64> {
     let limit = |setting| topic.description.settings.number(setting).filter(|limit| *limit >= 0);
-    let last_ms = topic.stats().latest_ms.unwrap_or(0).min(now_ms);
-    let (kept_from_ms, kept_bytes) =
-        (limit("retention.ms").map(|period_ms| last_ms - period_ms), limit("retention.bytes"));
+    let recorded_ms = topic.partitions.iter().filter_map(|own| own.caught_up_ms).max();
+    let last_ms = recorded_ms.or(topic.stats().latest_ms).unwrap_or(0).min(now_ms);
+    let kept_from_ms = limit("retention.ms").map(|period_ms| last_ms.saturating_sub(period_ms));
+    let kept_bytes = limit("retention.bytes");
     let each = stream::iter(topic.partitions.clone()).map(|own| async move {
         let by_size = kept_bytes.map_or(0, |kept| own.stats().bytes.saturating_sub(kept.unsigned_abs()));
         let Some(time_ms) = kept_from_ms else { return Ok(by_size) };

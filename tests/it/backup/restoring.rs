@@ -55,6 +55,44 @@ fn a_point_in_time_comes_back_with_groups_no_further_than_its_end() {
 }
 
 #[test]
+fn the_live_topic_has_the_name_and_deleted_ones_come_back_only_when_asked_for() {
+    let (kafka, folder, records) = (kafka(), Folder::new(), numbered(6, 1));
+    let (again, gone) = (kafka.topic_with("again", 1, &records[..2]), kafka.topic_with("gone", 1, &records[2..4]));
+    let (cassette, both) = (folder.path("cassette"), format!("({again}|{gone})"));
+    back_up(&both, &cassette).succeeds();
+    kafka.judge(format!("delete {again} {gone}"));
+    kafka.judge(format!("create {again} 1 retention.ms=-1"));
+    kafka.produce(&again, &records[4..]);
+    back_up(&both, &cassette).succeeds();
+
+    let restore = |flags: &str| {
+        let prefix = unique("new");
+        run(format!("restore {cassette} --topic-map *={prefix}.* {flags}")).succeeds();
+        let copies = kafka.judge("list").into_iter().filter(|name| name.starts_with(&prefix));
+        copies.flat_map(|copy| kafka.dump(&copy)).collect::<Vec<_>>()
+    };
+    assert_same(&restore(""), &records[4..]);
+    assert_same(&restore(&format!("--include {gone}")), &records[2..4]);
+    assert_same(&restore("--include-deleted"), &[&records[4..], &records[..4]].concat());
+    let earlier = format!("{again}.deleted-");
+    run(format!("restore {cassette} --include gone.*|.*deleted.*")).fails(1, &[&gone, &earlier, "--include-deleted"]);
+}
+
+#[test]
+fn the_replication_factor_comes_back_where_there_are_the_brokers() {
+    let (one, three, folder, records) = (kafka(), three_brokers(), Folder::new(), numbered(2, 1));
+    let replicas = |cluster: &Kafka, topic: &str| cluster.partitions(topic)[0].replicas_in_sync;
+    for (source, target) in [(one, &*three), (&*three, one)] {
+        let topic = source.topic_with("orders", 1, &records);
+        let cassette = folder.path(&topic);
+        source.ktape(format!("record -t {topic} --until now --cassette {cassette}")).succeeds();
+        let finished = target.ktape(format!("restore {cassette}")).succeeds();
+        assert_eq!(finished.stderr.contains("default replication factor"), replicas(source, &topic) == 3);
+        assert_eq!(replicas(target, &topic), 1);
+    }
+}
+
+#[test]
 fn a_copy_that_differs_fails_the_comparison() {
     let (kafka, folder, mut records) = (kafka(), Folder::new(), numbered(20, 2));
     let (topic, cassette) = (kafka.topic_with("orders", 2, &records), folder.path("cassette"));
