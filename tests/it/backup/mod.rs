@@ -4,6 +4,7 @@ mod continuing;
 mod encryption;
 mod faults;
 mod formats;
+mod month;
 mod pruning;
 mod refusals;
 mod restoring;

@@ -1,40 +1,6 @@
 //! Beside Kafka Streams itself, and after it.
 
-use std::process::{Child, Command, Stdio};
-
-use rustix::process::{Pid, kill_process};
-
 use super::*;
-
-/// `tools/StreamsWordCount.java`, until it is dropped.
-struct Streams {
-    java: Child,
-    _state: Folder,
-}
-
-impl Streams {
-    fn start(app: &App<'_>) -> Self {
-        let jars = String::from_utf8(output_of(Command::new(project_path("tools/kafka")).arg("classpath"))).unwrap();
-        let state = Folder::new();
-        let java = Command::new("java")
-            .args(["-XX:TieredStopAtLevel=1", "-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "-cp", jars.trim()])
-            .arg(format!("-Djava.io.tmpdir={}", state.root()))
-            .args([&project_path("tools/StreamsWordCount.java"), &app.id, &app.input, &app.output])
-            .args(["commit.interval.ms=100", "session.timeout.ms=6000", "heartbeat.interval.ms=500"])
-            .env("KAFKA_PLAINTEXT", &app.kafka.bootstrap)
-            .stdin(Stdio::null())
-            .spawn()
-            .unwrap();
-        Self { java, _state: state }
-    }
-}
-
-impl Drop for Streams {
-    fn drop(&mut self) {
-        kill_process(Pid::from_child(&self.java), Signal::TERM).ok();
-        self.java.wait().ok();
-    }
-}
 
 /// Seeded sentences with stray spaces, repeated and null headers, and times in no order.
 fn awkward_sentences(count: usize) -> Vec<Record> {
@@ -55,7 +21,7 @@ fn the_output_equals_that_of_streams_and_taking_over_carries_it_on() {
     let theirs = App::new(kafka, 1, 3);
     let ours = App { input: theirs.input.clone(), ..App::new(kafka, 1, 3) };
     kafka.produce(&theirs.input, &sentences[..300]);
-    let streams = Streams::start(&theirs);
+    let streams = Streams::start(kafka, &theirs.id, &theirs.input, &theirs.output);
     ours.count("--split space --until now").succeeds();
     let expected = kafka.dump(&ours.output);
     kafka.wait_for_records(&theirs.output, expected.len());

@@ -19,6 +19,7 @@ mod loopback;
 mod raw;
 mod records;
 mod s3;
+mod streams;
 
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -38,6 +39,7 @@ pub use raw::RawRecords;
 pub use records::{EPOCH_MS, Record, assert_same, noise, numbered, texts, without_timestamps};
 pub use rustix::process::Signal;
 pub use s3::s3;
+pub use streams::Streams;
 
 /// How long anything may take before a test calls it a hang. It is no measure of speed.
 pub const TIMEOUT: Duration = Duration::from_secs(240);
