@@ -13,7 +13,7 @@ use super::inventory::list_packs;
 use super::prune::{Replacement, replace};
 use crate::cassette::entry::{Entry, File};
 use crate::cassette::files::Files;
-use crate::cassette::index::{Index, PartitionKey};
+use crate::cassette::index::{Index, IndexedPartition, PartitionKey, TopicKey};
 use crate::cassette::layout::{self, PackId, REPAIR};
 use crate::cassette::tree::{Cursor, Tree};
 use crate::cassette::writer::Session;
@@ -36,13 +36,16 @@ pub(super) struct Usage {
 }
 
 impl Usage {
-    pub async fn of(files: &Arc<Files>, index: &Index) -> Result<Self> {
+    pub async fn of<'a>(
+        files: &Arc<Files>,
+        partitions: impl IntoIterator<Item = (&'a PartitionKey, &'a IndexedPartition)>,
+    ) -> Result<Self> {
         let usage = Mutex::new(Self::default());
         let count = |entry: &Entry| {
             usage.lock().unwrap_or_else(PoisonError::into_inner).add(entry);
             entry.level > 0
         };
-        let walks = stream::iter(&index.partitions).map(|(key, partition)| {
+        let walks = stream::iter(partitions).map(|(key, partition)| {
             let mut cursor = Cursor::new(Tree::new(files, key, &partition.state), partition.entries.as_slice().into());
             async move { cursor.next(count).await.map(drop).at(key.at_source()) }
         });
@@ -73,7 +76,7 @@ pub(super) async fn collect(session: &mut Session, files: &Arc<Files>) -> Result
             .hint(REPAIR)
             .at(store));
     }
-    let mut usage = Usage::of(files, &session.index).await?;
+    let mut usage = Usage::of(files, &session.index.partitions).await?;
     let is_sparse = |used: u64, length: u64| used * 100 < length * REPACK_BELOW_PERCENT;
     let sparse_packs =
         usage.packs.extract_if(.., |pack, used| packs.get(pack).is_some_and(|length| is_sparse(*used, *length)));
@@ -83,7 +86,7 @@ pub(super) async fn collect(session: &mut Session, files: &Arc<Files>) -> Result
             moving.extend(usage.segments.remove_entry(&file.key).map(|(key, _)| key));
         }
     }
-    let replacements = move_out(session, files, &moving).await?;
+    let replacements = move_out(session, files, &moving, |_| true).await?;
     let revisions: BTreeMap<_, _> =
         session.index.partitions.iter().map(|(key, own)| (key.clone(), own.state.revision)).collect();
     let is_unchanged = |index: &Index| {
@@ -111,14 +114,27 @@ pub(super) async fn collect(session: &mut Session, files: &Arc<Files>) -> Result
     remove_bookkeeping(&store, &session.index).await
 }
 
-/// Copies what is in use out of some files, and gives the entries that no longer refer to them.
+/// Moves all other topics out of the packs that hold these, so that nothing of them stays in a file that is in use.
+pub(super) async fn separate_from(
+    session: &mut Session,
+    files: &Arc<Files>,
+    topics: &BTreeSet<TopicKey>,
+) -> Result<BTreeMap<PartitionKey, Replacement>> {
+    let own = topics.iter().flat_map(|topic| session.index.partitions_of(topic));
+    let packs = Usage::of(files, own).await?.packs.keys().map(PackId::to_string).collect();
+    move_out(session, files, &packs, |key| !topics.contains(&key.topic)).await
+}
+
+/// Copies what the chosen partitions use out of some files, and gives the entries that no longer refer to them.
 pub(super) async fn move_out(
     session: &mut Session,
     files: &Arc<Files>,
     moving: &BTreeSet<String>,
+    chosen: impl Fn(&PartitionKey) -> bool,
 ) -> Result<BTreeMap<PartitionKey, Replacement>> {
     let mut replacements = BTreeMap::new();
-    for key in Vec::from_iter(session.index.partitions.keys().filter(|_| !moving.is_empty()).cloned()) {
+    for key in Vec::from_iter(session.index.partitions.keys().filter(|key| !moving.is_empty() && chosen(key)).cloned())
+    {
         let Some(partition) = session.index.partitions.get(&key).cloned() else { continue };
         let mut mover = Mover { session, tree: Tree::new(files, &key, &partition.state), key: &key, moving };
         if let Some(entries) = mover.rewrite(partition.entries).await.at(key.at_source())? {

@@ -140,10 +140,13 @@ impl Pruner {
         let forgotten =
             removals.into_iter().filter(|(_, removal)| *removal == Removal::Topic).map(|(key, _)| key.topic);
         let forgotten: std::collections::BTreeSet<_> = forgotten.collect();
-        replacements.retain(|key, _| !forgotten.contains(&key.topic));
         if let PrunedIndex::Open(session) = &mut self.index
             && !(replacements.is_empty() && forgotten.is_empty())
         {
+            replacements.retain(|key, _| !forgotten.contains(&key.topic));
+            for (key, moved) in garbage::separate_from(session, &self.files, &forgotten).await? {
+                replacements.entry(key).or_insert(moved);
+            }
             let forget = |index: &mut Index| {
                 index.topics.retain(|key, _| !forgotten.contains(key));
                 index.partitions.retain(|key, _| !forgotten.contains(&key.topic));

@@ -160,11 +160,11 @@ async fn finish(
     damaged: &BTreeSet<String>,
 ) -> Result<()> {
     session.packs.sync().await?;
-    for (key, replacement) in move_out(&mut session, files, damaged).await? {
+    for (key, replacement) in move_out(&mut session, files, damaged, |_| true).await? {
         session.index.partitions.entry(key).or_default().entries = replacement.entries;
     }
     session.packs.sync().await?;
-    let usage = Usage::of(files, &session.index).await?;
+    let usage = Usage::of(files, &session.index.partitions).await?;
     let index = &mut session.index;
     index.head.writers.retain(|_, slot| slot.run.is_some());
     for pack in packs.keys().filter(|pack| usage.packs.contains_key(pack)) {

@@ -71,6 +71,20 @@ fn pruning_one_topic_repacks_the_others_and_forgetting_one_frees_its_space() {
 }
 
 #[test]
+fn forgetting_a_small_topic_leaves_none_of_its_bytes_in_the_packs_that_it_shared() {
+    let (kafka, folder, records) = (kafka(), Folder::new(), bulky(200, 1));
+    let (orders, secrets) =
+        (kafka.topic_with("orders", 1, &records[1..]), kafka.topic_with("secrets", 1, &records[..1]));
+    let (cassette, secret) = (folder.path("cassette"), &records[0].value.as_ref().unwrap()[100..132]);
+    let holds_secret = || snapshot(&cassette).iter().any(|(_, bytes)| bytes.windows(32).any(|some| some == secret));
+    back_up(&format!("{orders}|{secrets}"), &cassette).succeeds();
+    assert!(holds_secret());
+    ktape(format!("prune {cassette} --include {secrets} --forget")).succeeds();
+    assert!(!holds_secret());
+    assert_same(&restored(&cassette, &orders, 0), &records[1..]);
+}
+
+#[test]
 fn compacting_drops_what_was_replaced_before_the_limit_and_keeps_groups_at_their_records() {
     let (kafka, folder, group, copy) = (kafka(), Folder::new(), unique("readers"), unique("copy"));
     let topic = kafka.topic("table", 1, &["cleanup.policy=compact", "min.compaction.lag.ms=9223372036854775807"]);
