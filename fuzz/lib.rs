@@ -14,14 +14,14 @@ use tokio::runtime::{Builder, Runtime};
 pub fn read(folder: &Path) -> Result<(u64, u64)> {
     static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Builder::new_current_thread().enable_all().build().unwrap());
     RUNTIME.block_on(async {
-        let tape = Selection::whole(Store::at(folder)?);
-        let cassette = tape.open(&Window::default()).await?;
+        let selection = Selection::whole(Store::at(folder)?);
+        let cassette = selection.open(&Window::default()).await?;
         let stats = cassette.stats();
         for topic in &cassette.topics {
             topic.traffic.columns(stats.earliest_ms.unwrap_or(0), stats.latest_ms.unwrap_or(0), 8);
         }
         let last_half = Window { from: Some(Position::Before(stats.length() / 2)), ..Window::default() };
-        let (location, mut ignore) = (Location::Cassette(tape), |_: &TopicPartition, _: &Record<'_>| Ok(()));
+        let (location, mut ignore) = (Location::Cassette(selection), |_: &TopicPartition, _: &Record<'_>| Ok(()));
         let mut found = 0;
         for window in [last_half, Window::default()] {
             let options = CatOptions { window, ..CatOptions::default() };

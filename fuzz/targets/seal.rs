@@ -1,4 +1,4 @@
-//! Any bytes as one seal of a real cassette.
+//! Any bytes as one seal of a real cassette of format 1.
 #![no_main]
 
 use std::fs;

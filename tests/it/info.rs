@@ -36,11 +36,11 @@ fn json_gives_the_same_facts() {
 #[test]
 fn it_reads_the_index_alone() {
     let (_, cassette) = burst_and_lull();
-    let before = ktape(format!("info {cassette}")).succeeds();
+    let before = ktape(format!("info {cassette} --json")).succeeds();
     for pack in cassette.packs() {
         fs::write(&pack, vec![0; fs::metadata(&pack).unwrap().len() as usize]).unwrap();
     }
-    assert_eq!(ktape(format!("info {cassette}")).succeeds().text(), before.text());
+    assert_eq!(ktape(format!("info {cassette} --json")).succeeds().json(), before.json());
 }
 
 #[test]

@@ -135,3 +135,21 @@ fn words_that_were_purged_during_a_backup_are_counted_at_least_once() {
     assert!(app.words_in_input().iter().all(|(word, count)| totals[word] >= *count));
     assert_eq!(totals.values().sum::<i64>(), 5 * (150 + 50));
 }
+
+#[test]
+fn a_backup_under_load_is_restored_to_exact_counts() {
+    let (mut app, cassette) = (App::new(kafka(), 3, 2), Cassette::blank());
+    let counter = app.count("").spawn();
+    app.say(200);
+    app.assert_exact();
+    let mut recorder = kafka().ktape(app.backup(&cassette)).spawn();
+    while !recorder.has_ended() {
+        app.say(20);
+    }
+    recorder.wait().exited(0);
+    counter.stop(Signal::INT).exited(0);
+    app.restore(&cassette, "--all-groups");
+    app.say(50);
+    app.count("--until now").succeeds();
+    assert_eq!(app.totals(), app.words_in_input());
+}
