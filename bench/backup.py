@@ -1,4 +1,4 @@
-"""Record and restore beside kafka-backup and kcat. Cases: zstd, plain, wide, one-record, tls, s3, 20ms."""
+"""Record and restore beside kafka-backup and kcat. Cases: zstd, plain, wide, one-record, encrypted, tls, s3, 20ms."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,10 +19,11 @@ from .rig import (
     cost_cells,
     measure,
     median_of,
+    output_of,
     say,
     spread,
 )
-from .rig.programs import KafkaBackup, Kcat, Ktape, Route, Tape
+from .rig.programs import Cassette, KafkaBackup, Kcat, Ktape, Route
 from .rig.relay import relay
 
 WORKLOADS = {
@@ -30,6 +31,7 @@ WORKLOADS = {
     "plain": replace(ZSTD, codec="none"),
     "wide": Workload(partitions=100, records=2_000_000, codec="lz4", value_bytes=200, batch_bytes=16_384),
     "one-record": Workload(partitions=6, records=300_000, codec="none", value_bytes=200, batch_bytes=0),
+    "encrypted": ZSTD,
     "tls": ZSTD,
     "s3": ZSTD,
     "20ms": ZSTD,
@@ -66,9 +68,9 @@ def run_case(bench: Bench, case: str, programs: list[Program]) -> dict[str, Runs
     with route_of(bench, case) as route:
         for number in range(bench.runs + 1):
             for program in programs:
-                tape = Tape(route, bench.scratch / f"{program.name}-{number:03}")
-                run_once(bench, program, workload, tape, runs[program.name], compare=number == bench.runs)
-                tape.remove()
+                cassette = Cassette(route, bench.scratch / f"{program.name}-{number:03}")
+                run_once(bench, program, workload, cassette, runs[program.name], compare=number == bench.runs)
+                cassette.remove()
                 times = [f"{job} {costs[-1].wall_s:.2f} s" for job, costs in runs[program.name].costs.items() if costs]
                 say(f"{case}, {program.name}: {', '.join(times)}")
             if number == 0:  # the broker's code is cold at first, and the S3 server stalls once after it starts
@@ -79,6 +81,9 @@ def run_case(bench: Bench, case: str, programs: list[Program]) -> dict[str, Runs
 @contextmanager
 def route_of(bench: Bench, case: str) -> Iterator[Route]:
     match case:
+        case "encrypted":
+            output_of(["age-keygen", "-o", bench.scratch / "key"])
+            yield Route(bench.bootstrap, age_key=bench.scratch / "key")
         case "tls":
             yield Route(bench.kafka["KAFKA_MTLS"], certificates=Path(bench.kafka["KAFKA_DIR"]))
         case "s3":
@@ -91,15 +96,15 @@ def route_of(bench: Bench, case: str) -> Iterator[Route]:
             yield Route(bench.bootstrap)
 
 
-def run_once(bench: Bench, program: Program, workload: Workload, tape: Tape, runs: Runs, compare: bool) -> None:
+def run_once(bench: Bench, program: Program, workload: Workload, cassette: Cassette, runs: Runs, compare: bool) -> None:
     """The records are always counted, and with `compare` checked against the source in full."""
-    runs.costs["record"].append(measure(program.record(workload.topic, tape), tape.route.s3))
-    runs.sizes_mb.append(tape.size_mb())
+    runs.costs["record"].append(measure(program.record(workload.topic, cassette), cassette.route.s3))
+    runs.sizes_mb.append(cassette.size_mb())
     if isinstance(program, Kcat):
-        check(program.records_in(tape) == workload.records, "kcat did not write every record")
+        check(program.records_in(cassette) == workload.records, "kcat did not write every record")
         return
     with bench.judge.topic(workload.partitions) as target:
-        cost = measure(program.restore(workload.topic, tape, target), tape.route.s3)
+        cost = measure(program.restore(workload.topic, cassette, target), cassette.route.s3)
         if (written := bench.judge.written(target)) != workload.records:
             fault = f"{program.name} restored {written:,} records of {workload.records:,}"
             check(not isinstance(program, Ktape), fault)

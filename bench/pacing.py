@@ -37,19 +37,19 @@ def shape(bench: Bench) -> None:
     source, seconds = "shape", bench.scaled(SHAPE_SECONDS)
     bench.judge(f"delete {source}")
     bench.judge(f"shape {source} --seconds {seconds}")
-    tape = record(bench, source)
-    play(bench, source, tape, rate=4)  # the broker's first requests of a kind are slow
-    rows = [[f"{rate}x", *play(bench, source, tape, rate).cells()] for rate in (0.5, 1, 4)]
+    cassette = record(bench, source)
+    play(bench, source, cassette, rate=4)  # the broker's first requests of a kind are slow
+    rows = [[f"{rate}x", *play(bench, source, cassette, rate).cells()] for rate in (0.5, 1, 4)]
     bench.table(f"Pacing of {seconds} s of quiet, ramp, burst and silence (one run)", ["Rate", *HEADINGS], rows)
 
 
 def highest_rate(bench: Bench) -> None:
     source = bench.judge.fill(STEADY.times(bench.scale))
-    tape, rows, held = record(bench, source), [], 0
-    play(bench, source, tape, rate=200)
+    cassette, rows, held = record(bench, source), [], 0
+    play(bench, source, cassette, rate=200)
     for wanted in RECORDS_A_SECOND:
         # The source's records are a millisecond apart. Loops keep each step going for some seconds.
-        outcome = play(bench, source, tape, rate=wanted / 1000, loops=max(1, wanted // 400_000))
+        outcome = play(bench, source, cassette, rate=wanted / 1000, loops=max(1, wanted // 400_000))
         rows.append([f"{wanted:,}", *outcome.cells()])
         if outcome.percentile_99_ms > ON_TIME_MS:
             break
@@ -59,15 +59,15 @@ def highest_rate(bench: Bench) -> None:
 
 
 def record(bench: Bench, source: str) -> Path:
-    tape = bench.scratch / source
-    measure(bench.ktape(f"record -t {source} --until now --cassette {tape}"))
-    return tape
+    cassette = bench.scratch / source
+    measure(bench.ktape(f"record -t {source} --until now --cassette {cassette}"))
+    return cassette
 
 
-def play(bench: Bench, source: str, tape: Path, rate: float, loops: int = 1) -> Outcome:
+def play(bench: Bench, source: str, cassette: Path, rate: float, loops: int = 1) -> Outcome:
     partitions = len(bench.judge(f"partitions {source}"))
     with bench.judge.topic(partitions, "message.timestamp.type=LogAppendTime") as target:
-        cost = measure(bench.ktape(f"play {tape} -t {target} --playback-rate {rate} --number-of-runs {loops}"))
+        cost = measure(bench.ktape(f"play {cassette} -t {target} --playback-rate {rate} --number-of-runs {loops}"))
         records, median_ms, percentile_99_ms, worst_ms = bench.judge(f"lateness {source} {target} {rate}")[0].split()
     check(int(records) == loops * bench.judge.written(source), "not every record was played")
     say(f"{source} at {rate}x: 99% within {percentile_99_ms} ms")

@@ -32,11 +32,11 @@ def run(bench: Bench) -> None:
 
 
 def round_trip(bench: Bench, topics: list[str], records_each: int) -> dict[str, Cost]:
-    tape = bench.scratch / "tape"
+    cassette = bench.scratch / "cassette"
     try:
         costs = {
-            "record": measure(FEW_FILES + bench.ktape(f"record --include many[.].* --until now --cassette {tape}")),
-            "restore": measure(FEW_FILES + bench.ktape(f"restore {tape} --topic-map *=restored.*")),
+            "record": measure(FEW_FILES + bench.ktape(f"record --include many[.].* --until now --cassette {cassette}")),
+            "restore": measure(FEW_FILES + bench.ktape(f"restore {cassette} --topic-map *=restored.*")),
         }
         for topic in topics:
             check(bench.judge.written(f"restored.{topic}") == records_each, f"{topic} was not restored in full")
@@ -44,5 +44,5 @@ def round_trip(bench: Bench, topics: list[str], records_each: int) -> dict[str, 
             check(bench.judge(f"digest restored.{topic}") == bench.judge(f"digest {topic}"), f"{topic} differs")
     finally:
         bench.judge(f"delete {' '.join(f'restored.{topic}' for topic in topics)}")
-    shutil.rmtree(tape)
+    shutil.rmtree(cassette)
     return costs

@@ -1,11 +1,11 @@
 """ktape and its peers, each told the same job in its own words."""
 
 import json
-import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .bucket import Bucket
 from .process import output_of
 
 
@@ -17,6 +17,8 @@ class Route:
     certificates: Path | None = None
     s3: dict[str, str] = field(default_factory=dict)
     """The variables of `tools/s3`. Without them, storage is the local disk."""
+    age_key: Path | None = None
+    """With it, ktape encrypts. Its peers do not."""
 
     def tls_files(self) -> dict[str, str]:
         """By librdkafka's keys."""
@@ -34,7 +36,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Tape:
+class Cassette:
     """Where one recording goes: a local folder, or its name as a prefix in the bucket."""
 
     route: Route
@@ -46,15 +48,7 @@ class Tape:
     def size_mb(self) -> float:
         if not (s3 := self.route.s3):
             return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file()) / 1e6
-        login = [
-            "--aws-sigv4",
-            "aws:amz:us-east-1:s3",
-            "-u",
-            f"{s3['AWS_ACCESS_KEY_ID']}:{s3['AWS_SECRET_ACCESS_KEY']}",
-        ]
-        url = f"{s3['AWS_ENDPOINT_URL']}/{s3['S3_BUCKET']}?list-type=2&prefix={self.folder.name}"
-        listing = output_of(["curl", "-fsS", *login, "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", url])
-        return sum(map(int, re.findall(r"<Size>(\d+)</Size>", listing))) / 1e6
+        return sum(Bucket(s3).sizes(self.folder.name)) / 1e6
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -65,11 +59,20 @@ class Ktape:
     binary: Path
     name = "ktape"
 
-    def record(self, topic: str, tape: Tape) -> list[str]:
-        return [str(self.binary), *tape.route.flags(), "record", "-t", topic, "--until", "now", "--cassette", str(tape)]
+    def record(self, topic: str, cassette: Cassette) -> list[str]:
+        key = cassette.route.age_key
+        flags = [
+            *cassette.route.flags(),
+            *(["--encrypt-to", output_of(["age-keygen", "-y", key]).strip()] if key else []),
+        ]
+        return [str(self.binary), "record", *flags, "-t", topic, "--until", "now", "--cassette", str(cassette)]
 
-    def restore(self, topic: str, tape: Tape, target: str) -> list[str]:
-        return [str(self.binary), *tape.route.flags(), "restore", str(tape), "--topic-map", f"{topic}={target}"]
+    def restore(self, topic: str, cassette: Cassette, target: str) -> list[str]:
+        flags = [
+            *cassette.route.flags(),
+            *(["--identity", str(cassette.route.age_key)] if cassette.route.age_key else []),
+        ]
+        return [str(self.binary), "restore", *flags, str(cassette), "--topic-map", f"{topic}={target}"]
 
 
 @dataclass(frozen=True)
@@ -79,18 +82,18 @@ class KafkaBackup:
     binary: Path
     name = "kafka-backup"
 
-    def record(self, topic: str, tape: Tape) -> list[str]:
+    def record(self, topic: str, cassette: Cassette) -> list[str]:
         options = {"stop_at_current_offsets": True, "include_offset_headers": False}
-        return self._command(tape, mode="backup", source=self._cluster(topic, tape.route), backup=options)
+        return self._command(cassette, mode="backup", source=self._cluster(topic, cassette.route), backup=options)
 
-    def restore(self, topic: str, tape: Tape, target: str) -> list[str]:
+    def restore(self, topic: str, cassette: Cassette, target: str) -> list[str]:
         options = {"topic_mapping": {topic: target}}
-        return self._command(tape, mode="restore", target=self._cluster(topic, tape.route), restore=options)
+        return self._command(cassette, mode="restore", target=self._cluster(topic, cassette.route), restore=options)
 
-    def _command(self, tape: Tape, **job: object) -> list[str]:
-        storage: dict[str, object] = {"backend": "filesystem", "path": str(tape.folder)}
-        if s3 := tape.route.s3:
-            storage = {"backend": "s3", "bucket": s3["S3_BUCKET"], "prefix": tape.folder.name}
+    def _command(self, cassette: Cassette, **job: object) -> list[str]:
+        storage: dict[str, object] = {"backend": "filesystem", "path": str(cassette.folder)}
+        if s3 := cassette.route.s3:
+            storage = {"backend": "s3", "bucket": s3["S3_BUCKET"], "prefix": cassette.folder.name}
             storage |= {"endpoint": s3["AWS_ENDPOINT_URL"], "region": s3["AWS_REGION"]}
             storage |= {"access_key": s3["AWS_ACCESS_KEY_ID"], "secret_key": s3["AWS_SECRET_ACCESS_KEY"]}
             storage |= {"path_style": True, "allow_http": True}
@@ -109,9 +112,21 @@ class Kcat:
 
     name = "kcat"
 
-    def record(self, topic: str, tape: Tape) -> list[str]:
+    def record(self, topic: str, cassette: Cassette) -> list[str]:
         script = 'mkdir "$0" && "$@" >"$0/records" && sync "$0/records"'
-        return ["sh", "-c", script, str(tape.folder), "kcat", *tape.route.flags(), "-Ceq", "-K", ":", "-t", topic]
+        return [
+            "sh",
+            "-c",
+            script,
+            str(cassette.folder),
+            "kcat",
+            *cassette.route.flags(),
+            "-Ceq",
+            "-K",
+            ":",
+            "-t",
+            topic,
+        ]
 
-    def records_in(self, tape: Tape) -> int:
-        return int(output_of(["wc", "-l", tape.folder / "records"]).split()[0])
+    def records_in(self, cassette: Cassette) -> int:
+        return int(output_of(["wc", "-l", cassette.folder / "records"]).split()[0])

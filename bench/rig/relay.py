@@ -2,23 +2,26 @@
 
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 from threading import Thread
 
+Watch = Callable[[bytes], None]
+"""Sees what the clients send."""
+
 
 @contextmanager
-def relay(address: str, target: str, round_trip_s: float) -> Iterator[None]:
-    """Passes connections on to `target`. Bytes are delayed, and bandwidth is not limited."""
+def relay(address: str, target: str, round_trip_s: float, watch: Watch | None = None) -> Iterator[int]:
+    """Passes connections on to `target`, and gives its port. Bytes are delayed, and bandwidth is not limited."""
 
     class Handler(BaseRequestHandler):
         def handle(self) -> None:
             with socket.create_connection(split(target)) as server:
                 back = Thread(target=carry, args=(server, self.request, round_trip_s / 2), daemon=True)
                 back.start()
-                carry(self.request, server, round_trip_s / 2)
+                carry(self.request, server, round_trip_s / 2, watch)
                 back.join()
 
     class Server(ThreadingTCPServer):
@@ -28,7 +31,7 @@ def relay(address: str, target: str, round_trip_s: float) -> Iterator[None]:
     with Server(split(address), Handler) as server:
         Thread(target=server.serve_forever, daemon=True).start()
         try:
-            yield
+            yield server.server_address[1]
         finally:
             server.shutdown()
 
@@ -38,12 +41,14 @@ def split(address: str) -> tuple[str, int]:
     return host, int(port)
 
 
-def carry(source: socket.socket, sink: socket.socket, delay_s: float) -> None:
+def carry(source: socket.socket, sink: socket.socket, delay_s: float, watch: Watch | None = None) -> None:
     under_way: SimpleQueue[tuple[float, bytes]] = SimpleQueue()
 
     def receive() -> None:
         with suppress(OSError):
             while data := source.recv(1 << 20):
+                if watch:
+                    watch(data)
                 under_way.put((time.monotonic() + delay_s, data))
         under_way.put((0, b""))
 
