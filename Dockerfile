@@ -3,7 +3,7 @@ FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
 # A container has no microphone or speakers. Audio files still work.
-RUN cargo build --release --locked --no-default-features
+RUN cargo build --release --locked --no-default-features --features tls
 
 FROM debian:bookworm-slim
 RUN apt-get update \

@@ -3,6 +3,8 @@
 //! Everything moves as whole Kafka record batches, from a source to a sink. The library never prints or exits.
 //! `ARCHITECTURE.md` has the map.
 
+#![cfg_attr(not(feature = "tls"), allow(dead_code, reason = "only TLS uses some of the helpers for settings"))]
+
 pub mod audio;
 pub mod batch;
 mod budget;

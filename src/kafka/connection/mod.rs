@@ -1,6 +1,7 @@
 //! Opens one connection to one broker, and reads its answers.
 
 mod login;
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
 mod tls;
 
 use std::fmt::Display;
@@ -104,7 +105,8 @@ pub(super) async fn read_answer(
     limit: Duration,
 ) -> Result<Bytes> {
     let size = within(limit, stream.read_u32()).await?;
-    if tls::is_alert(size) {
+    // The start of a TLS alert.
+    if matches!(size.to_be_bytes(), [0x15, 0x03, ..]) {
         return Err(
             Error::failed("this port expects TLS").hint_with("choose SSL or SASL_SSL", Parameter::SecurityProtocol)
         );

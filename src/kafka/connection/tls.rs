@@ -47,11 +47,6 @@ pub(super) fn broken(error: io::Error) -> Error {
     refused.unwrap_or_else(|| network(error))
 }
 
-/// Whether the first four bytes of an answer are the start of a TLS alert.
-pub(super) fn is_alert(first_bytes: u32) -> bool {
-    matches!(first_bytes.to_be_bytes(), [0x15, 0x03, ..])
-}
-
 /// The alerts that the broker would send again.
 fn refusal(error: &ssl::Error) -> Option<Error> {
     let (code, text) = reason(error)?;

@@ -2,16 +2,22 @@
 
 mod brokers;
 mod jaas;
+#[cfg(feature = "tls")]
 mod jks;
 mod keys;
 mod layer;
 mod librdkafka;
+#[cfg(feature = "tls")]
+mod librdkafka_tls;
 mod sasl;
 mod security;
+#[cfg(feature = "tls")]
 mod stores;
 #[cfg(test)]
 mod tests;
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
 mod tls;
+#[cfg(feature = "tls")]
 mod versions;
 
 use std::time::Duration;
