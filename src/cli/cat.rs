@@ -49,16 +49,16 @@ pub struct Args {
 #[derive(clap::Args)]
 struct PrintArgs {
     /// How to print a record
-    #[arg(long, value_enum, ignore_case = true, default_value = "text")]
+    #[arg(help_heading = "Printing", long, value_enum, ignore_case = true, default_value = "text")]
     format: PrintFormat,
     /// In text, print the key before the value
-    #[arg(long)]
+    #[arg(help_heading = "Printing", long)]
     print_key: bool,
     /// In text, what goes between key and value; \t, \n and \xNN are understood [default: a tab]
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[arg(help_heading = "Printing", long, value_name = "TEXT", allow_hyphen_values = true)]
     key_separator: Option<Separator>,
     /// In text, how to print the value
-    #[arg(long, value_enum, ignore_case = true, default_value = "string")]
+    #[arg(help_heading = "Printing", long, value_enum, ignore_case = true, default_value = "string")]
     value_format: ValueFormat,
 }
 

@@ -24,22 +24,22 @@ pub struct Args {
     #[arg(long)]
     include_deleted: bool,
     /// Restore a topic under another name; '*=restored.*' renames them all
-    #[arg(long, value_name = "OLD=NEW")]
+    #[arg(help_heading = "Topics", long, value_name = "OLD=NEW")]
     topic_map: Vec<Renaming>,
     /// Bring back this consumer group's offsets; may be repeated
-    #[arg(long, conflicts_with = "all_groups")]
+    #[arg(help_heading = "Consumer groups", long, conflicts_with = "all_groups")]
     group: Vec<String>,
     /// Bring back every consumer group's offsets
-    #[arg(long)]
+    #[arg(help_heading = "Consumer groups", long)]
     all_groups: bool,
     /// Accept groups' offsets that the last backup could not update or complete
     #[arg(long)]
     allow_stale_groups: bool,
     /// A setting for the topics that are created, or for one of them, which beats the recorded one; may be repeated
-    #[arg(long, value_name = "[TOPIC:]KEY=VALUE", value_parser = pair)]
+    #[arg(help_heading = "Topics", long, value_name = "[TOPIC:]KEY=VALUE", value_parser = pair)]
     topic_config: Vec<(String, String)>,
     /// The replication factor of the topics that are created [default: the recorded one, or else the broker's]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
+    #[arg(help_heading = "Topics", long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
     replication_factor: Option<i16>,
     /// Finish a restore that was interrupted
     #[arg(long)]

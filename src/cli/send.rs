@@ -37,22 +37,22 @@ pub struct Args {
     #[arg(long, conflicts_with = "topic")]
     cassette: Option<PathBuf>,
     /// What the input holds [default: json for a .jsonl, .ndjson or .json file, avro for .avro, else lines]
-    #[arg(long, value_enum, ignore_case = true)]
+    #[arg(help_heading = "Input", long, value_enum, ignore_case = true)]
     format: Option<InputFormat>,
     /// The size of a chunk [default: 1024]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..MAX_BATCH_BYTES as i64))]
+    #[arg(help_heading = "Input", long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..MAX_BATCH_BYTES as i64))]
     chunk_bytes: Option<u32>,
     /// The key of every record that has none
-    #[arg(short, long, allow_hyphen_values = true)]
+    #[arg(help_heading = "Records", short, long, allow_hyphen_values = true)]
     key: Option<String>,
     /// In lines, what ends the key and starts the value; \t and \xNN are understood
-    #[arg(long, value_name = "TEXT", conflicts_with = "key", allow_hyphen_values = true)]
+    #[arg(help_heading = "Input", long, value_name = "TEXT", conflicts_with = "key", allow_hyphen_values = true)]
     key_separator: Option<Separator>,
     /// A header to add to every record; may be repeated
-    #[arg(short = 'H', long, value_name = "NAME=VALUE", value_parser = pair)]
+    #[arg(help_heading = "Records", short = 'H', long, value_name = "NAME=VALUE", value_parser = pair)]
     header: Vec<(String, String)>,
     /// Which time records are stamped with [default: now for a topic, original for a cassette]
-    #[arg(long, value_enum, ignore_case = true)]
+    #[arg(help_heading = "Records", long, value_enum, ignore_case = true)]
     timestamps: Option<TimestampsArg>,
     #[command(flatten)]
     create: CreateArgs,

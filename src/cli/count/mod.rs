@@ -34,16 +34,16 @@ pub struct Args {
     #[arg(long, value_name = "ID", global = true, default_value = "word-count-app")]
     application_id: Application,
     /// What a word is [default: words; with --take-over, space]
-    #[arg(long, value_enum, ignore_case = true)]
+    #[arg(help_heading = "Counting", long, value_enum, ignore_case = true)]
     split: Option<SplitArg>,
     /// Which counts to write
-    #[arg(long, value_enum, ignore_case = true, default_value = "every")]
+    #[arg(help_heading = "Counting", long, value_enum, ignore_case = true, default_value = "every")]
     emit: EmitArg,
     /// End once the sentences that there are now have been counted
-    #[arg(long, value_enum, ignore_case = true, value_name = "POSITION")]
+    #[arg(help_heading = "Counting", long, value_enum, ignore_case = true, value_name = "POSITION")]
     until: Option<Until>,
     /// Continue from the counts of a stopped Kafka Streams word count with the same id
-    #[arg(long)]
+    #[arg(help_heading = "Counting", long)]
     take_over: bool,
 }
 

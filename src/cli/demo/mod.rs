@@ -16,6 +16,8 @@ use ktape::kafka::{Cluster, EmbeddedCluster};
 use ktape::pipeline::{Destination, Job, Location, Pace, Position, Selection, Timestamps, TopicFilter, Window};
 use ktape::{Error, Result};
 use serde_json::{Value, json};
+use tracing::instrument::WithSubscriber;
+use tracing::subscriber::NoSubscriber;
 
 use super::count::top;
 use super::{Context, Status, audio, report, show};
@@ -85,7 +87,9 @@ impl Demo<'_> {
 
         let options = PlayOptions { pace: Pace::Rate(RATE), ..PlayOptions::new(PlayTarget::Topic(COPY.to_owned())) };
         let (job, (_, no_controls)) = (Job::default(), tokio::sync::mpsc::unbounded_channel());
-        Replay::prepare(&self.cluster, original.clone(), options).await?.run(&job, no_controls).await?;
+        // Its one note would be that the embedded cluster has no topic settings to check.
+        let preparing = Replay::prepare(&self.cluster, original.clone(), options).with_subscriber(NoSubscriber::new());
+        preparing.await?.run(&job, no_controls).await?;
         let copy = self.record(COPY).await?;
         self.tell(format_args!("3. Played it into `{COPY}` at {RATE}x, and recorded that too."))?;
         let share = copy.stats().length().div_duration_f64(original.stats().length());
