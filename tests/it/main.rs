@@ -6,6 +6,7 @@
 
 mod support;
 
+mod architecture;
 mod audio;
 mod backup;
 mod bad_input;
