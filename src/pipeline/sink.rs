@@ -39,6 +39,7 @@ pub struct Sink {
     job: Job,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a job has one sink")]
 enum SinkKind {
     Topics(TopicSink),
     Cassette(CassetteSink),
