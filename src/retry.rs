@@ -23,10 +23,6 @@ impl Retry {
         Self { limit: Some(limit), ..Self::default() }
     }
 
-    pub fn limit_to(&mut self, limit: Duration) {
-        self.limit = Some(limit);
-    }
-
     /// How long to wait before trying again, or the error to give up with.
     pub fn after(&mut self, error: Error, now: Instant, timeout: Duration) -> Result<Duration> {
         if !is_retriable(&error) {

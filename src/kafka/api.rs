@@ -50,7 +50,7 @@ pub(crate) use api;
 
 /// Encodes the requests of one connection.
 #[derive(Debug)]
-pub(super) struct Encoder {
+pub(super) struct RequestEncoder {
     client_id: StrBytes,
     /// Unknown until the broker has answered ApiVersions.
     offered: Option<HashMap<i16, RangeInclusive<i16>>>,
@@ -64,7 +64,7 @@ pub(super) struct Encoded {
     pub version: i16,
 }
 
-impl Encoder {
+impl RequestEncoder {
     pub fn new(client_id: &str) -> Self {
         Self { client_id: text(client_id), offered: None, correlation_id: 0 }
     }

@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::Settings;
-use super::api::{self, Api, Encoded, Encoder};
+use super::api::{self, Api, Encoded, RequestEncoder};
 use super::connection::{Connection, closed, network, read_answer};
 use crate::batch::MAX_BATCH_BYTES;
 use crate::{At, Error, ErrorKind, Result};
@@ -19,7 +19,7 @@ use crate::{At, Error, ErrorKind, Result};
 const MAX_ANSWER_BYTES: usize = MAX_BATCH_BYTES + (16 << 20);
 
 type Reply = oneshot::Sender<Result<(Bytes, i16)>>;
-type Encode = Box<dyn FnOnce(&mut Encoder) -> Result<Encoded> + Send>;
+type Encode = Box<dyn FnOnce(&mut RequestEncoder) -> Result<Encoded> + Send>;
 
 struct QueuedRequest {
     encode: Encode,
@@ -118,7 +118,7 @@ impl LinkTask {
     async fn write_requests(
         &self,
         mut writer: impl AsyncWrite + Unpin,
-        mut encoder: Encoder,
+        mut encoder: RequestEncoder,
         expires_at: Option<Instant>,
         first: QueuedRequest,
         requests: &mut mpsc::UnboundedReceiver<QueuedRequest>,

@@ -50,7 +50,7 @@ impl Cluster {
         failures.into_values().next().map_or(Ok(found), Err)
     }
 
-    /// The offsets that can be had, and why the others cannot. Once some are found, the rest get only a short time.
+    /// The offsets that can be had, and why the others cannot. The rest get a short time after the last is found.
     pub(crate) async fn offsets_where_possible(
         &self,
         partitions: &[TopicPartition],
@@ -74,7 +74,7 @@ impl Cluster {
                     Ok(offset) => {
                         found.extend(offset.map(|offset| (partition, offset)));
                         if wanted == Wanted::Any {
-                            retry.limit_to(PART_TIMEOUT);
+                            retry = Retry::within(PART_TIMEOUT);
                         }
                     }
                     Err(error) if is_retriable(&error) => drop(passing.insert(partition, error)),
@@ -94,8 +94,14 @@ impl Cluster {
         }
     }
 
+    /// One attempt at one partition's beginning or end.
+    pub(super) async fn ask_leader(&self, partition: &TopicPartition, spec: OffsetSpec) -> Result<i64> {
+        let answer = self.ask_leaders(&[partition.clone()].into(), spec).await.into_values().next();
+        answer.transpose()?.flatten().ok_or_else(no_offset)
+    }
+
     /// Asks each partition's leader once.
-    pub(super) async fn ask_leaders(
+    async fn ask_leaders(
         &self,
         partitions: &BTreeSet<TopicPartition>,
         spec: OffsetSpec,
@@ -112,7 +118,7 @@ impl Cluster {
             let mut given = response.map(|response| read(response, spec));
             for &partition in led {
                 let answer = given.as_mut().map_err(|error| error.clone()).map(|given| given.remove(partition));
-                answers.insert(partition.clone(), answer.and_then(|answer| answer.unwrap_or_else(no_offset)));
+                answers.insert(partition.clone(), answer.and_then(|answer| answer.unwrap_or_else(|| Err(no_offset()))));
             }
         }
         answers
@@ -149,7 +155,7 @@ fn read(response: ListOffsetsResponse, spec: OffsetSpec) -> BTreeMap<TopicPartit
                 Err(error) => Err(error),
                 Ok(()) if answer.offset >= 0 => Ok(Some(answer.offset)),
                 Ok(()) if matches!(spec, OffsetSpec::Time(_)) => Ok(None),
-                Ok(()) => no_offset(),
+                Ok(()) => Err(no_offset()),
             };
             answers.insert(TopicPartition::new(Arc::clone(&name), answer.partition_index), offset);
         }
@@ -157,6 +163,6 @@ fn read(response: ListOffsetsResponse, spec: OffsetSpec) -> BTreeMap<TopicPartit
     answers
 }
 
-fn no_offset() -> Result<Option<i64>> {
-    Err(Error::new(ErrorKind::NotYet, "the broker gave no offset"))
+fn no_offset() -> Error {
+    Error::new(ErrorKind::NotYet, "the broker gave no offset")
 }

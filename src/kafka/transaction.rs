@@ -58,7 +58,7 @@ pub(crate) fn is_in_doubt(error: &Error) -> bool {
         TransactionCoordinatorFenced,
         OutOfOrderSequenceNumber,
     ];
-    error.kind() == crate::ErrorKind::InDoubt || codes.into_iter().any(|doubt| error.is(doubt))
+    error.kind() == crate::ErrorKind::InDoubt || codes.into_iter().any(|code| error.is(code))
 }
 
 /// An error for which [`is_in_doubt`] holds.

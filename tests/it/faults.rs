@@ -300,7 +300,8 @@ fn a_batch_in_an_old_format_ends_only_its_own_partition() {
     let said = [&format!("{topic}/0"), "message format 1"];
     assert_same(&proxy.ktape(format!("cat -t {topic} --format json")).fails(1, &said).records(), &readable);
     proxy.ktape(format!("record -t {topic} --until now --cassette {cassette}")).fails(1, &said);
-    assert_same(&cassette.records(""), &readable);
+    let reading = ktape(format!("cat {cassette} --format json"));
+    assert_same(&reading.fails(3, &["offsets 10 to 19"]).records(), &readable);
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod architecture;
 mod audio;
 mod backup;
 mod bad_input;
+mod buckets;
 mod cat;
 mod connect;
 mod controls;

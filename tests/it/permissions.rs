@@ -162,10 +162,21 @@ fn restore() {
         &records(),
     );
 
-    let acls = "Write:Topic:NAME Create:Topic:NAME DescribeConfigs:Topic:NAME AlterConfigs:Topic:NAME";
+    let acls = "Write:Topic:NAME Create:Topic:NAME DescribeConfigs:Topic:NAME";
     let copy = needs_exactly(acls, &line, |_| ());
     assert_same(&kafka().dump(&copy), &records());
     assert_eq!(kafka().settings(&copy)["cleanup.policy"], "compact");
+
+    // This setting would overwrite the records' times, so it is applied after them.
+    let stamped = kafka().topic("stamped", 2, &["message.timestamp.type=LogAppendTime"]);
+    kafka().produce(&stamped, &records());
+    let copy = unique("copy");
+    let line = format!("restore {} --topic-map *={copy}", kafka().record(&stamped));
+    let restore = |last| allowed(&["Write:Topic:*", "Create:Topic:*", last], &line);
+    restore("DescribeConfigs:Topic:*").fails(1, &[&format!("this login needs AlterConfigs on topic {copy}")]);
+    assert!(!kafka().has_topic(&copy));
+    restore("AlterConfigs:Topic:*").succeeds();
+    assert_eq!(kafka().settings(&copy)["message.timestamp.type"], "LogAppendTime");
 }
 
 #[test]

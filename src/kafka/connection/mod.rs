@@ -19,7 +19,7 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::time::{Instant, timeout};
 
 use super::Settings;
-use super::api::{self, Api, Encoder, not_kafka};
+use super::api::{self, Api, RequestEncoder, not_kafka};
 use crate::{Error, ErrorKind, Parameter, Result};
 
 /// Far more than any answer of the handshake needs, and far less than another protocol's first bytes spell.
@@ -38,7 +38,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 /// A connection that is ready for any request.
 pub(super) struct Connection {
     pub stream: Box<dyn Stream>,
-    pub encoder: Encoder,
+    pub encoder: RequestEncoder,
     /// After this, no request may be sent without logging in afresh.
     pub expires_at: Option<Instant>,
 }
@@ -64,7 +64,7 @@ impl Connection {
 
     async fn handshake(address: &str, settings: &Settings) -> Result<Self> {
         let stream = Self::dial(address, settings).await?;
-        let mut connection = Self { stream, encoder: Encoder::new(&settings.client_id), expires_at: None };
+        let mut connection = Self { stream, encoder: RequestEncoder::new(&settings.client_id), expires_at: None };
         let versions = connection.call(ApiVersionsRequest::default(), settings).await?;
         api::check(versions.error_code)?;
         connection.encoder.learn(&versions);

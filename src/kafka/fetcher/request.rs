@@ -160,11 +160,7 @@ fn read(position: &FetchPosition, data: PartitionData) -> Result<Fetched> {
 
 /// The answer does not say on which side of the log our position lies, so ask.
 async fn out_of_range(cluster: &Cluster, position: &FetchPosition) -> Result<Fetched> {
-    let partitions = [position.partition.clone()].into();
-    let offset_of = async |spec| {
-        let offset = cluster.ask_leaders(&partitions, spec).await.into_values().next().transpose()?;
-        Ok::<_, Error>(offset.flatten().unwrap_or(position.offset))
-    };
+    let offset_of = |spec| cluster.ask_leader(&position.partition, spec);
     let beginning = offset_of(OffsetSpec::Beginning).await?;
     if position.offset < beginning {
         return Ok(lost(position, Loss::new(position.offset..beginning, LossCause::Deleted), beginning));

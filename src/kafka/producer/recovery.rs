@@ -11,7 +11,7 @@ use crate::kafka::acl::{Needs, Operation, Resource};
 use crate::kafka::api::topics_of;
 use crate::kafka::fetcher::read_log;
 use crate::kafka::{Cluster, OffsetSpec};
-use crate::retry::is_retriable;
+use crate::retry::{Retry, is_retriable};
 use crate::{Error, ErrorKind, Result};
 
 /// A little less than the default expiration. Younger batches may go again where the log cannot be read.
@@ -26,17 +26,18 @@ pub(super) struct LogSearch {
 }
 
 impl LogSearch {
-    /// Those of the batches that the log holds.
+    /// Those of the batches that the log holds. After a retriable error, look for the leader and run it again.
     pub async fn run(&self) -> Result<Found> {
         let outcome = match self.unconfirmed.known_end {
             Some(from) => self.search(from).await,
             None => Err(Error::failed("the partition's end was not known before they were sent")),
         };
         match outcome {
+            Err(error) if is_retriable(&error) => Err(error),
             Err(_) if self.unconfirmed.age < REMEMBERED_BY_DEFAULT => Ok(Found::new()),
             outcome => outcome.map_err(|error| {
-                let place = format!("{}: cannot tell whether the last batches were stored", self.partition);
-                error.at(place).with_kind(ErrorKind::InDoubt).hint("stopped, so that no record is stored twice")
+                let error = error.at("cannot tell whether the last batches were stored");
+                error.with_kind(ErrorKind::InDoubt).hint("stopped, so that no record is stored twice")
             }),
         }
     }
@@ -54,12 +55,8 @@ impl LogSearch {
 
     /// The leader's end, once readers can see that far: a batch may be there and still wait for its replicas.
     async fn replicated_log_end(&self) -> Result<i64> {
-        let (partitions, mut retry) = ([self.partition.clone()], Default::default());
-        let offset_of = async |spec| {
-            let offset = self.cluster.offsets(&partitions, spec).await?.into_values().next();
-            offset.ok_or_else(|| Error::failed("the broker gave no offset"))
-        };
-        let mut end = i64::MAX;
+        let offset_of = |spec| self.cluster.ask_leader(&self.partition, spec);
+        let (mut end, mut retry) = (i64::MAX, Retry::default());
         loop {
             // A new leader may have less.
             end = end.min(offset_of(OffsetSpec::LogEnd).await?);

@@ -93,7 +93,7 @@ impl Sender {
             tokio::select! {
                 biased;
                 waited = self.router.ready_to_retry() => waited?.into_iter().try_for_each(|one| self.retry(one))?,
-                Some((partition, found)) = self.searches.next() => self.resume(&partition, &found?)?,
+                Some((partition, found)) = self.searches.next() => self.resume(&partition, found)?,
                 Some(finished) = self.requests.next() => self.take_answers(finished)?,
                 count = commands.recv_many(&mut arrived, usize::MAX) => {
                     if count == 0 {
@@ -158,11 +158,13 @@ impl Sender {
         Ok(())
     }
 
-    fn resume(&mut self, partition: &TopicPartition, found: &Found) -> Result<()> {
-        if let Some(state) = self.partitions.get_mut(partition) {
-            state.queue.confirm(found);
-            state.acknowledge(partition, &mut self.options)?;
+    fn resume(&mut self, partition: &TopicPartition, found: Result<Found>) -> Result<()> {
+        let Some(state) = self.partitions.get_mut(partition) else { return Ok(()) };
+        match found {
+            Ok(found) => state.queue.confirm(&found),
+            Err(error) => return self.router.back_off(partition, error, &mut state.retry),
         }
+        state.acknowledge(partition, &mut self.options)?;
         self.route(partition)
     }
 

@@ -45,22 +45,22 @@ impl Password<'_> {
 }
 
 /// A store, still locked, and what messages call it.
-pub(super) struct Store {
+pub(super) struct CertificateStore {
     name: String,
-    format: Format,
+    format: StoreFormat,
 }
 
-enum Format {
+enum StoreFormat {
     Pem(Vec<String>),
     Pkcs12(Pkcs12),
     Jks(Vec<u8>),
 }
 
-impl Store {
+impl CertificateStore {
     /// The file that a `.location` key names, or the text of any other key.
     pub fn open(entry: &Property) -> Result<Self> {
         if !entry.key.ends_with(".location") {
-            return Ok(Self { name: entry.name(), format: Format::Pem(pem_blocks(&entry.value)) });
+            return Ok(Self { name: entry.name(), format: StoreFormat::Pem(pem_blocks(&entry.value)) });
         }
         if entry.value.contains(PEM_BEGIN) {
             return Err(entry.refuse("expected a file's path, not its content"));
@@ -72,15 +72,15 @@ impl Store {
         let name = format!("{origin} {}", path.display().to_string().replace(char::is_control, "?"));
         let bytes = layer::read_within(path, MAX_STORE_BYTES).at(&name)?;
         let format = if jks::is_jks(&bytes) {
-            Format::Jks(bytes)
+            StoreFormat::Jks(bytes)
         } else if let Ok(store) = Pkcs12::from_der(&bytes) {
-            Format::Pkcs12(store)
+            StoreFormat::Pkcs12(store)
         } else {
             let blocks = pem_blocks(&encoding_rs::UTF_8.decode(&bytes).0);
             if blocks.is_empty() {
                 return Err(Error::failed("this is not a whole PEM, PKCS12 or JKS file").at(name));
             }
-            Format::Pem(blocks)
+            StoreFormat::Pem(blocks)
         };
         Ok(Self { name, format })
     }
@@ -100,7 +100,7 @@ impl Store {
     }
 }
 
-impl Format {
+impl StoreFormat {
     fn certificates(&self, password: Password) -> Result<Vec<X509>> {
         match self {
             Self::Pem(blocks) => {

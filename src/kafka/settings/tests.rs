@@ -76,7 +76,7 @@ fn the_samples_give_their_brokers_and_logins() {
 
 #[test]
 fn a_file_gives_the_same_settings_however_it_was_saved() {
-    let clean = "# C:\\users\\me\nacks=1\n\nclient.id=tape\n";
+    let clean = "# C:\\users\\me\nacks=1\n\nclient.id=mine\n";
     let utf16 = |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let variants: [Vec<u8>; 7] = [
         clean.into(),
@@ -87,12 +87,12 @@ fn a_file_gives_the_same_settings_however_it_was_saved() {
         format!("\u{feff}{clean}").into(),
         utf16(clean),
     ];
-    let expected = [("acks", "1"), ("client.id", "tape")].map(|(key, value)| (key.to_owned(), value.to_owned()));
+    let expected = [("acks", "1"), ("client.id", "mine")].map(|(key, value)| (key.to_owned(), value.to_owned()));
     for bytes in variants {
         assert_eq!(read(Layer::read_java, &bytes).unwrap(), expected);
         assert_eq!(read(Layer::read_kcat, &bytes).unwrap(), expected);
     }
-    assert_eq!(read(Layer::read_java, b"acks=1\nclient.id=tape\\").unwrap(), expected);
+    assert_eq!(read(Layer::read_java, b"acks=1\nclient.id=mine\\").unwrap(), expected);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use openssl::x509::store::{X509Lookup, X509StoreBuilder};
 use openssl::x509::verify::X509VerifyFlags;
 
 use super::keys::Keys;
-use super::stores::{Password, Store};
+use super::stores::{CertificateStore, Password};
 use super::versions::Versions;
 use crate::{Error, Result};
 
@@ -98,10 +98,14 @@ impl Trust {
             Some(entry) if Path::new(&entry.value).is_dir() => {
                 Ok(Self { certificates: Vec::new(), folder: Some(PathBuf::from(&entry.value)) })
             }
-            Some(entry) => Ok(Self { certificates: Store::open(entry)?.certificates(password)?, folder: None }),
+            Some(entry) => {
+                Ok(Self { certificates: CertificateStore::open(entry)?.certificates(password)?, folder: None })
+            }
             None => {
                 let system = openssl_probe::probe();
-                let read = |path: PathBuf| Store::read(&path, "the system's authorities in")?.certificates(password);
+                let read = |path: PathBuf| {
+                    CertificateStore::read(&path, "the system's authorities in")?.certificates(password)
+                };
                 let certificates = system.cert_file.map(read).transpose()?.unwrap_or_default();
                 Ok(Self { certificates, folder: system.cert_dir.into_iter().next() })
             }
@@ -132,9 +136,9 @@ impl Identity {
             let missing = "a client certificate needs its key: set ssl.key.location or ssl.keystore.key";
             return chain_entry.map_or(Ok(None), |entry| Err(entry.refuse(missing)));
         };
-        let (key, mut issuers) = Store::open(key_entry)?.key(store_password, key_password)?;
+        let (key, mut issuers) = CertificateStore::open(key_entry)?.key(store_password, key_password)?;
         if let Some(entry) = chain_entry.filter(|entry| entry.key != key_entry.key) {
-            issuers = Store::open(entry)?.certificates(store_password)?;
+            issuers = CertificateStore::open(entry)?.certificates(store_password)?;
         }
         let fits = |certificate: &X509| certificate.public_key().is_ok_and(|public| public.public_eq(&key));
         let Some(position) = issuers.iter().position(fits) else {

@@ -27,6 +27,8 @@ pub enum Fault {
     HoldAnswer(Gate),
     /// For HTTP only: the proxy answers with this status, and the server never sees the request.
     Status(u16),
+    /// The same, with the status 400 and this S3 error code.
+    BadRequest(&'static str),
 }
 
 /// Where held requests or answers wait. Once open, it stays open.

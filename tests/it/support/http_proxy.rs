@@ -53,6 +53,9 @@ fn relay(mut client: &TcpStream, server: &str, rules: &Rules<HttpRequest>) -> io
         Some(Fault::Status(status)) => {
             return write!(client, "HTTP/1.1 {status} Fault\r\ncontent-length: 0\r\nconnection: close\r\n\r\n");
         }
+        Some(Fault::BadRequest(code)) => {
+            return write!(client, "HTTP/1.1 400 Fault\r\nconnection: close\r\n\r\n<Error><Code>{code}</Code></Error>");
+        }
         Some(fault) => fault.before_request(|| cut(client)),
         None => {}
     }

@@ -160,7 +160,7 @@ fn relay_requests(client: &TcpStream, broker: &TcpStream, asked: Sender<Pending>
         *lock(&shared.seen).entry(key as i16).or_default() += 1;
         let fault = shared.rules.decide(&KafkaRequest { key, version, body });
         match &fault {
-            Some(Fault::Cut | Fault::Status(_)) => return Ok(()),
+            Some(Fault::Cut | Fault::Status(_) | Fault::BadRequest(_)) => return Ok(()),
             Some(Fault::Stall) => return swallow(client),
             Some(fault) => fault.before_request(|| cut(client)),
             None => {}
