@@ -110,8 +110,8 @@ impl Cassette {
         let mut cuts = Vec::new();
         for topic in &self.topics {
             let from = window.from.filter(|_| has_start(topic)).unwrap_or(Position::Beginning).counted_from(now_ms);
-            for own in topic.partitions.iter().cloned() {
-                let offsets = offsets(Arc::clone(&own), from, until);
+            for own in &topic.partitions {
+                let (own, offsets) = (Arc::clone(own), offsets(Arc::clone(own), from, until));
                 cuts.push(Box::pin(async move { own.narrowed(offsets.await?).await }));
             }
         }

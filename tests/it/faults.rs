@@ -124,7 +124,7 @@ fn a_batch_damaged_on_the_way_is_never_recorded() {
     });
     let line = format!("record -t {topic} --until now --cassette {cassette} -X delivery.timeout.ms=1500");
     proxy.ktape(line).fails(1, &[&topic, "offset 0", "checksum"]);
-    assert_eq!(cassette.records(""), []);
+    assert_eq!(ktape(format!("cat {cassette} --json")).fails(3, &["could not record"]).records(), []);
 }
 
 /// A request that went too early would reach the proxy before the throttle time is over, however slow the machine.

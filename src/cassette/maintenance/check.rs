@@ -76,7 +76,7 @@ impl Cassette {
         for partition in self.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
             let losses = damage.remove(partition.partition()).unwrap_or_default();
             let (mut entries, mut from) = (Vec::new(), 0);
-            for hole in losses.iter().map(|loss| loss.from..loss.until).chain([i64::MAX..i64::MAX]) {
+            for hole in losses.iter().map(|loss| loss.from..loss.until).chain(std::iter::once(i64::MAX..i64::MAX)) {
                 entries.extend(partition.tree.slice(&partition.entries, from..hole.start).await?);
                 from = hole.end;
             }

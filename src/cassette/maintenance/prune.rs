@@ -68,7 +68,7 @@ pub(crate) struct Pruner {
 }
 
 enum PrunedIndex {
-    DryRun(Index),
+    DryRun(Box<Index>),
     Open(Box<Session>),
 }
 
@@ -78,7 +78,7 @@ impl Pruner {
         let files = Files::new(store, identities);
         if dry_run {
             let index = Manifest::require(store).await?.index(&files, |_| true).await?;
-            return Ok(Self { files, index: PrunedIndex::DryRun(index) });
+            return Ok(Self { files, index: PrunedIndex::DryRun(Box::new(index)) });
         }
         let has_index = |index: &Index, _: &mut _| match index.head.number == 0 && index.head.unfinished.is_none() {
             true => Err(Error::failed("nothing has been recorded yet").at(store)),
