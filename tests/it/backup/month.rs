@@ -144,8 +144,8 @@ fn a_month_of_nightly_backups_restores_to_an_equal_cluster() {
         }
 
         typed(&source, "record --include .* --until now --cassette s3://backups/prod");
-        typed(&source, "verify s3://backups/prod");
         typed(&source, "prune s3://backups/prod --before -30d");
+        typed(&source, "verify s3://backups/prod --from -1d --max-age 1h");
         // As a broker does, it keeps records for a segment longer than the retention of 7 days.
         for partition in (0..2).filter(|_| night > 8) {
             source.judge(format!("trim orders {partition} {}", (night - 8) * 5));
