@@ -52,6 +52,17 @@ impl Cluster {
         self.states(Some(names)).await
     }
 
+    /// Learns the newest partitions and leaders that any reachable broker knows for these topics.
+    pub(crate) async fn catch_up_on(&self, topics: &[Topic]) -> Result<()> {
+        let names: Vec<_> = topics.iter().map(|topic| Arc::clone(&topic.name)).collect();
+        for (name, state) in self.retrying(|| self.ask_every_broker(&names)).await? {
+            if matches!(&state, TopicState::Present(topic) if self.known_topic_id(&name) == Some(topic.id)) {
+                self.with_metadata(|metadata| metadata.learn_topics(&mut [(name, state)].into()));
+            }
+        }
+        Ok(())
+    }
+
     /// One attempt at [`Self::find_topics`], or at describing all topics.
     pub(super) async fn refresh(&self, names: Option<&[Arc<str>]>) -> Result<Vec<Topic>> {
         present(self.describe(names, Confirm::Known).await?)

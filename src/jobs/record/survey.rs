@@ -87,6 +87,10 @@ impl Surveyor {
         let mut topics = self.find_topics(&mut survey).await?;
         if self.wants_groups {
             let mut groups = self.cluster.survey_groups(|name| self.filter.finds(name), &self.known.groups).await;
+            if groups.as_ref().is_ok_and(|groups| !groups.offsets.is_empty()) && !topics.is_empty() {
+                // A broker that lags would hide the output that went to a new partition, or to a new leader.
+                self.cluster.catch_up_on(&topics).await?;
+            }
             let before = std::mem::replace(&mut topics, self.find_topics(&mut survey).await?);
             // If a topic was re-created meanwhile, the offsets may be the old one's.
             let ids = |topics: &[Topic]| BTreeSet::from_iter(topics.iter().map(|topic| (topic.name.clone(), topic.id)));

@@ -13,6 +13,7 @@ mod settings;
 mod topics;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 pub use self::compare::compare;
 use self::groups::GroupPlan;
@@ -22,7 +23,7 @@ pub use self::settings::RaisedRetention;
 pub use self::topics::TopicPlan;
 use crate::batch::{Loss, TopicPartition};
 use crate::cassette::Cassette;
-use crate::kafka::{Ack, Cluster};
+use crate::kafka::{Ack, Cluster, OffsetSpec};
 use crate::pipeline::{Ending, Job, Outcome, Sink, Source, Timestamps, TopicFilter, TopicMap, Window};
 use crate::{Error, ErrorKind, Parameter, Result};
 
@@ -95,6 +96,7 @@ impl Restoration {
             tracing::warn!("some records are missing, so no deferred setting was applied and no group was moved");
             return Ok(job.outcome(false));
         }
+        self.check_ends().await.map_err(resumable)?;
         let report = |outcome: Result<()>| outcome.unwrap_or_else(|error| job.report_failure(resumable(error)));
         for topic in self.topics.iter().filter(|topic| !topic.deferred.is_empty()) {
             report(self.cluster.alter_topic(&topic.target.name, &topic.deferred, false).await);
@@ -103,6 +105,27 @@ impl Restoration {
             report(group.commit(&self.cluster).await);
         }
         Ok(job.outcome(false))
+    }
+
+    /// No acknowledgement shows what was stored after a partition's last batch, such as a late copy of that batch.
+    async fn check_ends(&self) -> Result<()> {
+        let mut expected = BTreeMap::new();
+        for (topic, rest) in self.topics.iter().zip(&self.progress.remaining.topics) {
+            for own in rest.partitions.iter().filter(|own| own.stats().records > 0) {
+                let partition = TopicPartition::new(Arc::clone(&topic.target.name), own.partition().index);
+                let end = self.progress.in_place(&partition).end.saturating_add_unsigned(own.stats().records);
+                expected.insert(partition, end);
+            }
+        }
+        let partitions: Vec<_> = expected.keys().cloned().collect();
+        let ends = self.cluster.offsets(&partitions, OffsetSpec::End).await?;
+        match ends.iter().find(|(partition, end)| Some(*end) > expected.get(partition)) {
+            Some((partition, end)) => {
+                let cause = format!("it ends at offset {end}, so it has records that are not the cassette's");
+                Err(resume::start_afresh(Error::new(ErrorKind::Conflict, cause).at(partition)))
+            }
+            None => Ok(()),
+        }
     }
 
     async fn send(&self, job: &Job) -> Result<Ending> {

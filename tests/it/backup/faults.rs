@@ -127,3 +127,15 @@ fn a_killed_broker_and_moving_leaders_change_nothing() {
     recorder.stop(Signal::INT).exited(0);
     assert_same(&restored(&cassette, &topic, 0), &records);
 }
+
+#[test]
+fn a_restore_notices_a_record_that_was_stored_after_its_last() {
+    let kafka = kafka();
+    let (cassette, copy, proxy) = (kafka.cassette_of(1, &numbered(1, 1)), kafka.topic("copy", 1, &[]), kafka.proxy());
+    let gate = freeze_after(&proxy, 0, Fault::HoldAnswer, |request| request.key == ApiKey::Produce);
+    let mut restoring = proxy.ktape(format!("restore {cassette} --topic-map *={copy}")).spawn();
+    restoring.wait_until("the record", |_| kafka.partitions(&copy)[0].end == 1);
+    kafka.produce(&copy, &numbered(1, 1));
+    gate.open();
+    restoring.wait().exited(1).said(&["ends at offset 2"]);
+}
