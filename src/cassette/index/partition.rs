@@ -117,6 +117,11 @@ impl PartitionKey {
     }
 }
 
+/// A truncated log is found again until it has grown past the cassette's end.
+fn is_same_truncation(known: &Loss, new: &Loss) -> bool {
+    [known.cause, new.cause] == [LossCause::Truncated; 2] && known.from <= new.from && new.until <= known.until
+}
+
 impl PartitionState {
     /// A partition that starts at `offset`.
     pub fn starting(offset: i64, now_ms: i64) -> Self {
@@ -150,7 +155,8 @@ impl PartitionState {
         let mut suspected = self.losses.iter_mut().filter(|saved| saved.status == LossStatus::Suspected);
         if let Some(earlier) = suspected.next().filter(|_| new.status == LossStatus::Suspected) {
             earlier.loss.until = earlier.loss.until.max(new.loss.until);
-        } else if !self.losses.iter().any(|saved| saved.loss == new.loss) {
+        } else if !self.losses.iter().any(|saved| saved.loss == new.loss || is_same_truncation(&saved.loss, &new.loss))
+        {
             self.losses.push(new);
         }
     }

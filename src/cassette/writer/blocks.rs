@@ -109,8 +109,8 @@ impl OpenPartition {
     /// blocks do not begin, or has removed the partition.
     pub fn add_to(&self, key: &PartitionKey, index: &Index, change: &mut Change) -> bool {
         let Some(before) = index.partitions.get(key).map(|partition| &partition.state) else { return false };
-        // Two recorders have the same records at the same offsets. Two senders do not.
-        let is_shared = index.head.origin.cluster_id.is_some();
+        // Two recorders have the same records at the same offsets, unless an election came between. Two senders do not.
+        let is_shared = index.head.origin.cluster_id.is_some() && before.leader_epoch == self.added.leader_epoch;
         let first = match self.entries.iter().position(|entry| entry.from == before.until) {
             _ if before.until == self.committed_until => 0,
             Some(first) if is_shared => first,

@@ -183,7 +183,7 @@ impl Writer {
         }
         if chunk.loss.is_some() {
             blocks.extend(open.cut(key, now_ms));
-            open.skip_to(chunk.next_offset, None);
+            open.skip_to(chunk.next_offset, chunk.leader_epoch);
         } else if chunk.next_offset >= open.added.until {
             (open.added.until, open.added.leader_epoch) = (chunk.next_offset, chunk.leader_epoch);
         }

@@ -48,7 +48,7 @@ impl Recording {
         if survey.has_final_ends { self.find_truncations().await } else { Ok(()) }
     }
 
-    /// A log that now ends before the cassette does is never fetched from, so its end is compared instead.
+    /// With no leader epoch to ask by, a log that now ends before the cassette does is found by its end.
     async fn find_truncations(&mut self) -> Result<()> {
         let mut ahead = BTreeMap::new();
         for (partition, Chosen { key, .. }) in
@@ -58,7 +58,7 @@ impl Recording {
             ahead.extend(
                 self.writer
                     .added(key)
-                    .filter(|added| Some(added.until) > end)
+                    .filter(|added| added.leader_epoch.is_none() && Some(added.until) > end)
                     .map(|_| (partition.clone(), key.clone())),
             );
         }
@@ -76,7 +76,6 @@ impl Recording {
                     Loss::new(log_end..added.until, LossCause::Truncated),
                     LossStatus::Unreported,
                 ));
-                added.leader_epoch = None;
             }
         }
         Ok(())

@@ -15,7 +15,7 @@ use self::request::{Answers, FetchPosition, Fetched};
 use super::Cluster;
 use super::acl::{Needs, Operation, Resource};
 use super::router::Router;
-use crate::batch::{Batch, Chunk, Loss, LossCause, TopicPartition, now_ms, trim};
+use crate::batch::{Chunk, Loss, LossCause, TopicPartition, now_ms, trim};
 use crate::retry::Retry;
 use crate::{At, Error, Result};
 
@@ -102,7 +102,10 @@ impl Fetcher {
         let Assignment { partition, from, until, leader_epoch } = assignment;
         self.unassign(&partition);
         let until = until.unwrap_or(i64::MAX);
-        if from < until {
+        // With nothing to read, it is still asked once whether its log was truncated, if it may have been.
+        let may_be_truncated =
+            leader_epoch.is_some_and(|epoch| from > until || epoch != self.cluster.leader_epoch(&partition));
+        if from < until || may_be_truncated {
             self.generation += 1;
             let cursor = PartitionCursor {
                 generation: self.generation,
@@ -287,11 +290,17 @@ impl PartitionCursor {
         let mut chunk = match fetched {
             Fetched::Chunk(chunk) => chunk,
             Fetched::Throttled => return Ok(None),
-            Fetched::UnknownEpoch => {
-                self.leader_epoch = None;
+            Fetched::UnknownEpoch(current) => {
+                self.leader_epoch = current;
                 return Ok(None);
             }
         };
+        if self.position >= self.until && chunk.loss.as_ref().is_none_or(|loss| loss.cause != LossCause::Truncated) {
+            return Ok(Some(Chunk {
+                leader_epoch: self.leader_epoch,
+                ..Chunk::new(chunk.partition, Vec::new(), self.position)
+            }));
+        }
         cut(&mut chunk, self.position..self.until)?;
         self.source_end = match &chunk.loss {
             Some(loss) if loss.cause == LossCause::Truncated => chunk.next_offset,
@@ -317,8 +326,7 @@ fn cut(chunk: &mut Chunk, offsets: std::ops::Range<i64>) -> Result<()> {
     chunk.first_gap = chunk.first_gap.filter(|gap| *gap < offsets.end);
     if chunk.next_offset > offsets.end {
         chunk.next_offset = offsets.end;
-        // The epoch must be that of the offset before the next, or a broker would see a truncation that is not there.
-        chunk.leader_epoch = chunk.batches.last().and_then(Batch::leader_epoch);
+        // The epoch stays. A later one than the last offset's does no harm, but an earlier one looks like a truncation.
         if let Some(loss) = chunk.loss.as_mut().filter(|loss| loss.cause == LossCause::Deleted) {
             loss.until = offsets.end;
         }

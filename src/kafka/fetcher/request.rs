@@ -60,12 +60,17 @@ pub(super) enum Fetched {
     /// The broker held its answer back for a quota, so nothing is known.
     Throttled,
     /// The broker no longer knows the last epoch, but its log has not lost what was read.
-    UnknownEpoch,
+    UnknownEpoch(Option<i32>),
 }
 
 pub(super) type Answers = Vec<(FetchPosition, Result<Fetched>)>;
 
 pub(super) async fn fetch(cluster: Cluster, link: Link, positions: Vec<FetchPosition>, max_bytes: usize) -> Answers {
+    // A broker answers only if this is its epoch too.
+    let epochs: Vec<_> = positions
+        .iter()
+        .map(|position| Some(cluster.leader_epoch(&position.partition)).filter(|epoch| *epoch >= 0))
+        .collect();
     let response = link.send(request(&positions, &cluster, max_bytes)).await;
     let throttled = response.as_ref().is_ok_and(|response| response.throttle_time_ms > 0);
     let mut data = match response.and_then(|response| by_partition(response, &positions)) {
@@ -73,9 +78,11 @@ pub(super) async fn fetch(cluster: Cluster, link: Link, positions: Vec<FetchPosi
         Err(error) => return positions.into_iter().map(|position| (position, Err(error.clone()))).collect(),
     };
     let mut answers = Vec::with_capacity(positions.len());
-    for position in positions {
-        let answer = match data.remove(&position.partition).map(|data| read(&position, data)) {
-            Some(Err(error)) if error.is(ResponseError::OffsetOutOfRange) => out_of_range(&cluster, &position).await,
+    for (position, epoch) in positions.into_iter().zip(epochs) {
+        let answer = match data.remove(&position.partition).map(|data| read(&position, data, epoch)) {
+            Some(Err(error)) if error.is(ResponseError::OffsetOutOfRange) => {
+                out_of_range(&cluster, &position, epoch).await
+            }
             Some(answer) => answer,
             None if throttled => Ok(Fetched::Throttled),
             None => Err(Error::new(ErrorKind::NotYet, "the broker's answer leaves the partition out")),
@@ -140,12 +147,12 @@ fn by_partition(response: FetchResponse, asked: &[FetchPosition]) -> Result<Hash
     Ok(data)
 }
 
-fn read(position: &FetchPosition, data: PartitionData) -> Result<Fetched> {
+fn read(position: &FetchPosition, data: PartitionData, epoch: Option<i32>) -> Result<Fetched> {
     check_read(data.error_code)?;
     match data.diverging_epoch.end_offset {
         ..0 => {}
-        end if end < position.offset => return Ok(truncated(position, end)),
-        _ => return Ok(Fetched::UnknownEpoch),
+        end if end < position.offset => return Ok(truncated(position, end, epoch)),
+        _ => return Ok(Fetched::UnknownEpoch(epoch)),
     }
     let mut chunk = Chunk::new(position.partition.clone(), Vec::new(), position.offset);
     chunk.source_end = Some(data.last_stable_offset).filter(|end| *end >= 0);
@@ -159,22 +166,30 @@ fn read(position: &FetchPosition, data: PartitionData) -> Result<Fetched> {
 }
 
 /// The answer does not say on which side of the log our position lies, so ask.
-async fn out_of_range(cluster: &Cluster, position: &FetchPosition) -> Result<Fetched> {
+async fn out_of_range(cluster: &Cluster, position: &FetchPosition, epoch: Option<i32>) -> Result<Fetched> {
+    if epoch.is_some() && epoch < position.last_epoch {
+        return Err(Error::new(ErrorKind::NotYet, "the broker has not heard of the last leader's election"));
+    }
     let offset_of = |spec| cluster.ask_leader(&position.partition, spec);
     let beginning = offset_of(OffsetSpec::Beginning).await?;
     if position.offset < beginning {
-        return Ok(lost(position, Loss::new(position.offset..beginning, LossCause::Deleted), beginning));
+        return Ok(lost(position, Loss::new(position.offset..beginning, LossCause::Deleted), beginning, epoch));
     }
     match offset_of(OffsetSpec::End).await? {
-        end if end < position.offset => Ok(truncated(position, end)),
+        end if end < position.offset => Ok(truncated(position, end, epoch)),
         _ => Err(Error::new(ErrorKind::NotYet, format_args!("the broker cannot find offset {}", position.offset))),
     }
 }
 
-fn truncated(position: &FetchPosition, end: i64) -> Fetched {
-    lost(position, Loss::new(end..position.offset, LossCause::Truncated), end)
+fn truncated(position: &FetchPosition, end: i64, epoch: Option<i32>) -> Fetched {
+    lost(position, Loss::new(end..position.offset, LossCause::Truncated), end, epoch)
 }
 
-fn lost(position: &FetchPosition, loss: Loss, resume_at: i64) -> Fetched {
-    Fetched::Chunk(Chunk { loss: Some(loss), ..Chunk::new(position.partition.clone(), Vec::new(), resume_at) })
+/// The leader's present epoch lets a later fetch find the next truncation.
+fn lost(position: &FetchPosition, loss: Loss, resume_at: i64, leader_epoch: Option<i32>) -> Fetched {
+    Fetched::Chunk(Chunk {
+        loss: Some(loss),
+        leader_epoch,
+        ..Chunk::new(position.partition.clone(), Vec::new(), resume_at)
+    })
 }
