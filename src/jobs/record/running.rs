@@ -70,6 +70,7 @@ impl Recording {
         let [mut flushes, mut looks, mut commits] =
             [FLUSH_EVERY, LOOK_EVERY, interval].map(|period| every(period, period));
         let mut full_surveys = every(interval - SURVEY_LEAD.min(interval / 2), interval);
+        let mut end_checks = every(LOOK_EVERY, LOOK_EVERY);
         let mut file_listings = every(CHECK_FILES_EVERY, CHECK_FILES_EVERY);
         // These run beside the copying, so a slow coordinator or store holds up no record.
         let (mut surveys, mut wants_full_survey) = (JoinSet::new(), false);
@@ -125,6 +126,12 @@ impl Recording {
                     surveys.spawn(self.surveyor(false).run());
                     looks.reset();
                 }
+                _ = end_checks.tick(), if !is_open_ended => {
+                    if self.ends_have_gone() {
+                        self.apply(self.surveyor(true).run().await?).await?;
+                    }
+                    end_checks.reset();
+                }
                 chunk = self.source.next_unreported(), if !is_idle => match chunk? {
                     Some(chunk) => {
                         records += chunk.record_count();
@@ -157,6 +164,12 @@ impl Recording {
         // A loss is not left for the interval, unless it is likely to be a purge.
         self.has_new_loss |= cause.is_some() && key.possible_owners().next().is_none();
         if self.writer.is_commit_due() { self.commit(job).await } else { Ok(()) }
+    }
+
+    /// Whether logs were read to their ends and still fall short of the run's, as after a truncation.
+    fn ends_have_gone(&mut self) -> bool {
+        !matches!(self.options.window.until, Some(Position::Offset(_)))
+            && self.source.fetcher().is_some_and(|fetcher| fetcher.is_caught_up() && !fetcher.partitions().is_empty())
     }
 
     /// Whether having nothing to fetch is the end. A pattern may yet match a new topic, and a group give us work.
