@@ -123,8 +123,10 @@ async fn check_request(cluster: &Cluster, options: &RecordOptions, index: &Index
     }
     continued.retain(|partition, _| !survey.failures.contains_key(partition));
     let partitions: Vec<_> = continued.keys().cloned().collect();
+    // In this order, a start that moves on meanwhile does not look like a hole.
+    let (wanted, _) = offsets_at(cluster, &partitions, from).await?;
     let (log_starts, _) = cluster.offsets_where_possible(&partitions, OffsetSpec::Beginning).await?;
-    for (partition, wanted) in offsets_at(cluster, &partitions, from).await?.0 {
+    for (partition, wanted) in wanted {
         if let Some((state, log_start)) = continued.get(&partition).zip(log_starts.get(&partition)) {
             check_start(&partition, state, wanted, *log_start)?;
         }

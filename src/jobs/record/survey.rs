@@ -49,6 +49,8 @@ pub(super) struct Survey {
     pub has_final_ends: bool,
     /// With their settings, if those were asked for.
     pub topics: Vec<(Topic, Option<Result<TopicConfig>>)>,
+    /// Whether the topics were chosen by their names.
+    pub has_names: bool,
     /// Known or named topics that do not exist.
     pub absent: BTreeSet<Arc<str>>,
     /// Known or named topics of which that cannot be told.
@@ -84,6 +86,7 @@ impl Surveyor {
         let (is_full, has_final_ends) = (self.is_full, self.is_full && self.window.until.is_some());
         let mut survey =
             Survey { as_of: self.known.as_of, taken_ms: now_ms(), is_full, has_final_ends, ..Survey::default() };
+        survey.has_names = !self.filter.names.is_empty();
         let mut topics = self.find_topics(&mut survey).await?;
         if self.wants_groups {
             let mut groups = self.cluster.survey_groups(|name| self.filter.finds(name), &self.known.groups).await;

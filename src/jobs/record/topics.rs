@@ -46,6 +46,8 @@ impl Admission<'_> {
         for name in &self.survey.absent {
             match index.generations(name).next_back() {
                 Some((key, _)) => admitted.deleted.extend(self.delete(key, index, change)),
+                // A pattern had found it, and a prune has removed it meanwhile.
+                None if !self.survey.has_names => {}
                 None => drop(
                     admitted.failures.insert(Arc::clone(name), Error::failed(format_args!("there is no topic {name}"))),
                 ),
