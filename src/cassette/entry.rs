@@ -128,7 +128,9 @@ impl Entry {
     /// The latest time at which one of its records can have been written. A timestamp that cannot be true counts as
     /// the time of recording.
     pub(super) fn written_ms(&self) -> i64 {
-        let latest_ms = self.stats.latest_ms.filter(|latest_ms| *latest_ms >= EARLIEST_BELIEVED_MS);
+        let Stats { earliest_ms, latest_ms, has_zero_time, has_no_time, .. } = self.stats;
+        let latest_ms =
+            latest_ms.filter(|_| earliest_ms >= Some(EARLIEST_BELIEVED_MS) && !has_zero_time && !has_no_time);
         latest_ms.unwrap_or(i64::MAX).min(self.recorded_ms)
     }
 }

@@ -24,6 +24,9 @@ pub struct Stats {
     /// Whether a timestamp of 0 was seen. It is no time to us, but 1970 to a broker's retention.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_zero_time: bool,
+    /// Whether a record with no timestamp was seen.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_no_time: bool,
 }
 
 impl Stats {
@@ -55,6 +58,7 @@ impl Stats {
 
     fn see(&mut self, first_ms: i64, last_ms: i64, records: u64, traffic: &mut Traffic) {
         self.has_zero_time |= first_ms == 0;
+        self.has_no_time |= first_ms < 0;
         if is_time(first_ms) {
             *self =
                 *self + Self { earliest_ms: Some(first_ms), latest_ms: Some(last_ms.max(first_ms)), ..Self::default() };
@@ -89,6 +93,7 @@ impl std::ops::Add for Stats {
             earliest_ms: self.earliest_ms.into_iter().chain(other.earliest_ms).min(),
             latest_ms: self.latest_ms.max(other.latest_ms),
             has_zero_time: self.has_zero_time || other.has_zero_time,
+            has_no_time: self.has_no_time || other.has_no_time,
         }
     }
 }
