@@ -64,6 +64,8 @@ pub(super) struct PartitionQueue {
     /// No batch in the window can lie before this offset.
     known_end: Option<i64>,
     pub max_batch_bytes: usize,
+    /// After a batch with an earlier timestamp, a broker may forget the producer at any moment.
+    pub forgotten_before_ms: Option<i64>,
 }
 
 /// Batches that may be stored, and are too old for a broker to surely recognise a repeat.
@@ -98,6 +100,10 @@ impl Unconfirmed {
 }
 
 impl NumberedBatch {
+    fn is_older_than(&self, limit_ms: Option<i64>) -> bool {
+        Some(self.batch.max_timestamp()) < limit_ms
+    }
+
     fn is_unsent(&self) -> bool {
         matches!(self.state, BatchState::Unsent { .. })
     }
@@ -119,7 +125,8 @@ impl PartitionQueue {
             return None;
         }
         let trusted = self.last_stored_at.is_some_and(|then| now.saturating_duration_since(then) < SURELY_REMEMBERED);
-        let window = if trusted { WINDOW } else { 1 };
+        let has_old = self.window.iter().any(|numbered| numbered.is_older_than(self.forgotten_before_ms));
+        let window = if trusted && !has_old { WINDOW } else { 1 };
         match self.window.iter().position(NumberedBatch::is_unsent) {
             Some(place) => (place < window).then(|| self.window[place].batch.size()),
             None => self.waiting.front().filter(|_| self.window.len() < window).map(|(batch, _)| batch.size()),
@@ -180,7 +187,7 @@ impl PartitionQueue {
             Err(error) => return Err(error),
         };
         if matches!(numbered.state, BatchState::Stored { .. }) {
-            self.last_stored_at = Some(now);
+            self.last_stored_at = Some(now).filter(|_| !numbered.is_older_than(self.forgotten_before_ms));
         }
         Ok(())
     }

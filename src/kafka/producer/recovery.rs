@@ -15,7 +15,7 @@ use crate::retry::{Retry, is_retriable};
 use crate::{Error, ErrorKind, Result};
 
 /// A little less than the default expiration. Younger batches may go again where the log cannot be read.
-const REMEMBERED_BY_DEFAULT: Duration = Duration::from_secs(23 * 3600);
+pub(super) const REMEMBERED_BY_DEFAULT: Duration = Duration::from_secs(23 * 3600);
 
 pub(super) struct LogSearch {
     pub cluster: Cluster,

@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::queue::{Found, PartitionQueue, PendingAck};
-use super::recovery::LogSearch;
+use super::recovery::{LogSearch, REMEMBERED_BY_DEFAULT};
 use super::types::{Ack, Outgoing, ProducerIdentity, ProducerOptions};
 use crate::batch::{Batch, TopicPartition, now_ms};
 use crate::budget::Reservation;
@@ -127,6 +127,7 @@ impl Sender {
             ..PartitionState::default()
         });
         state.queue.max_batch_bytes = max_batch_bytes;
+        state.queue.forgotten_before_ms = Some(now_ms().saturating_sub(REMEMBERED_BY_DEFAULT.as_millis() as i64));
         state.queue.push(batch, PendingAck { records, bytes, due, _reservation });
         state.list(&partition, &mut self.router);
         if self.partitions.len() > known { self.route(&partition) } else { Ok(()) }
