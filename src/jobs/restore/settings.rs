@@ -159,9 +159,10 @@ impl FinalSettings {
 
 /// The settings that a new topic needs in place of its own (`config`) while it is filled. Usually none.
 pub(super) fn interim(config: &TopicConfig, records: &Stats, found: &Findings, now_ms: i64) -> Overrides {
-    // Records age while a restore runs.
-    let refusals =
-        [now_ms, now_ms + HOUR_MS].into_iter().flat_map(|time_ms| config.timestamp_refusals(records, time_ms));
+    // Records age while a restore runs, and this clock may be ahead of the broker's.
+    let refusals = [now_ms - HOUR_MS / 2, now_ms + HOUR_MS]
+        .into_iter()
+        .flat_map(|time_ms| config.timestamp_refusals(records, time_ms));
     let mut interim: Overrides = refusals.map(|refusal| (refusal.setting.to_owned(), refusal.sufficient)).collect();
     if found.keyless.is_some() {
         interim.insert("cleanup.policy".to_owned(), "delete".to_owned());
