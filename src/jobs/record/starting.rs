@@ -127,8 +127,12 @@ async fn check_request(cluster: &Cluster, options: &RecordOptions, index: &Index
     let (wanted, _) = offsets_at(cluster, &partitions, from).await?;
     let (log_starts, _) = cluster.offsets_where_possible(&partitions, OffsetSpec::Beginning).await?;
     for (partition, wanted) in wanted {
-        if let Some((state, log_start)) = continued.get(&partition).zip(log_starts.get(&partition)) {
-            check_start(&partition, state, wanted, *log_start)?;
+        let Some((state, log_start)) = continued.get(&partition).zip(log_starts.get(&partition)) else { continue };
+        let Err(refusal) = check_start(&partition, state, wanted, *log_start) else { continue };
+        // The offsets of a topic that was re-created meanwhile say nothing.
+        let now = cluster.find_topics(std::slice::from_ref(&partition.topic)).await?.pop();
+        if now.is_some_and(|now| survey.topics.iter().any(|(topic, _)| topic.id == now.id)) {
+            return Err(refusal);
         }
     }
     Ok(())
