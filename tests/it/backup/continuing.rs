@@ -321,7 +321,7 @@ fn the_next_run_asks_the_leader_whether_its_log_has_diverged() {
     let found =
         proxy.ktape(format!("record -t {topic} --until now --cassette {cassette} --json")).run().exited(3).json();
     assert_eq!(found["losses"], loss(&topic, 7, 10, "truncated"));
-    assert_eq!(proxy.faults(), 1, "only the fetch after the truncation has no epoch");
+    assert_eq!(proxy.faults(), 0, "the fetch after the truncation names an epoch too, to find the next one");
     assert_same(&restored(&cassette, &topic, 3), &records);
 }
 
