@@ -37,7 +37,8 @@ pub(super) fn review(
     // one of those was read longer ago than that, and the log was not read to its end since.
     let behind_ms = now_ms.saturating_sub(caught_up_ms.unwrap_or(committed.started_ms));
     let kept_ms = settings.number("delete.retention.ms").unwrap_or(DEFAULT_TOMBSTONE_MS);
-    if behind_ms > kept_ms && added.until > committed.from {
+    // Less than no time means that another recorder's clock was ahead.
+    if !(0..=kept_ms).contains(&behind_ms) && added.until > committed.from {
         added.add_loss(SavedLoss::new(Loss::new(from..until, LossCause::TombstonesExpired), LossStatus::Suspected));
     }
 }
