@@ -36,6 +36,9 @@ pub(super) struct Item {
     /// Whether compaction had removed records from it, which only its commit accounts for.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_gaps: bool,
+    /// In a compacted topic, the partition's `rewrites` once it was written. It replaces blocks with fewer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rewrites: u64,
 }
 
 /// Reads a pack's lists from its start.

@@ -256,7 +256,7 @@ async fn a_repair_loses_nothing_with_any_index_file_and_only_its_own_records_wit
         let (folder, store) = cassette_with_every_kind_of_file().await;
         let gone = &files(folder.path())[place];
         fs::remove_file(gone).unwrap();
-        let losses = repair(&store, &Identities::default()).await.unwrap();
+        let losses = repair(&store, &Identities::default()).await.unwrap().losses;
         assert!(losses.is_empty() || gone.extension().unwrap() == "pack", "{gone:?}");
         let mut expected = records(10..260);
         expected.retain(|record| !losses.iter().any(|(_, loss)| (loss.from..loss.until).contains(&record.offset)));
@@ -272,7 +272,7 @@ async fn an_index_that_is_lost_altogether_is_rebuilt_from_the_packs() {
     record(&store, tens(0..400)).await;
     fs::remove_dir_all(folder.path().join("index")).unwrap();
     assert_eq!(open(&store).await.unwrap_err().kind(), ErrorKind::Damaged);
-    assert_eq!(repair(&store, &Identities::default()).await.unwrap(), []);
+    assert_eq!(repair(&store, &Identities::default()).await.unwrap().losses, []);
     record(&store, tens(400..410)).await;
     prune(&store, Removal::Before(0)).await;
     assert_eq!((read(&store).await.unwrap(), damage(&store).await.len()), (records(0..410), 0));

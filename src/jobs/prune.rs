@@ -72,9 +72,14 @@ pub async fn prune(selection: &Selection, options: &PruneOptions) -> Result<Vec<
         let pruned = again_after_conflict(&mut pruner, async |pruner| remove(pruner, selection, options).await).await?;
         again_after_conflict(&mut pruner, async |pruner| pruner.collect_garbage().await).await.map(|()| pruned)
     };
-    let pruned = pruned.await;
-    let closed = pruner.close().await;
-    pruned.and_then(|pruned| closed.map(|()| pruned))
+    match pruned.await {
+        Ok(pruned) => pruner.close().await.map(|()| pruned),
+        Err(error) => {
+            // If this fails too, the run expires.
+            pruner.abandon().await.ok();
+            Err(error)
+        }
+    }
 }
 
 async fn again_after_conflict<T>(pruner: &mut Pruner, step: impl AsyncFn(&mut Pruner) -> Result<T>) -> Result<T> {
@@ -102,7 +107,8 @@ async fn choose(pruner: &Pruner, selection: &Selection, options: &PruneOptions) 
 
 async fn remove(pruner: &mut Pruner, selection: &Selection, options: &PruneOptions) -> Result<Vec<Pruned>> {
     let cassette = choose(pruner, selection, options).await?;
-    let (now_ms, is_from_cluster) = (cassette.now_ms(), cassette.origin.cluster_id.is_some());
+    // An idle topic ages with the rest of the cassette.
+    let (now_ms, is_from_cluster) = (pruner.cassette(|_| true)?.now_ms(), cassette.origin.cluster_id.is_some());
     let treat = |topic| treatment(topic, is_from_cluster, options.action);
     let partitions = cassette.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |own| (topic, own)));
     let plans = partitions.map(|(topic, partition)| async move {

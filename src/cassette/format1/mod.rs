@@ -168,6 +168,25 @@ async fn load_groups(store: &Store, topic: &str) -> Result<SavedGroups> {
     Ok(SavedGroups { offsets, missing_since_ms, saved_ms: Some(stem.offset), ..SavedGroups::default() })
 }
 
+/// Leaves out the segments that a recorder of format 1 wrote after the adoption, while no other has those offsets.
+pub(super) fn without_late_segments(mut keys: Vec<String>, index: &Index) -> Vec<String> {
+    let folder = |key: &PartitionKey| format!("{}/{}", listing::folder(TOPICS, &key.topic.name), key.index);
+    let adopted = index.partitions.iter().filter(|(key, _)| key.topic.generation == 0);
+    let ends: BTreeMap<_, _> = adopted.map(|(key, partition)| (folder(key), partition.state.until)).collect();
+    keys.retain(|key| {
+        let end = key.rsplit_once('/').and_then(|(folder, _)| ends.get(folder));
+        let segment = Stem::parse(key).filter(|(_, kind)| matches!(kind, Kind::Log | Kind::ZstdLog));
+        let is_late = segment.zip(end).is_some_and(|((stem, _), end)| stem.offset >= *end);
+        if is_late {
+            tracing::warn!(
+                "some segments are not in the index; stop any older ktape that records here, and record again"
+            );
+        }
+        !is_late
+    });
+    keys
+}
+
 impl Described {
     fn chains(&mut self, place: usize, files: &Arc<Files>, runs: &Runs) -> Vec<(usize, Chain, Promise)> {
         let TopicDescription { name, partitions, left_out, settings, .. } = &self.topic.description;

@@ -149,7 +149,8 @@ impl Pass<'_, '_> {
         let (Some((open, batches)), Some((encoder, session))) = (self.open.take(), self.output.as_mut()) else {
             return Ok(());
         };
-        let encoded = encoder.encode(Block::new(self.key, open.offsets(), batches, open.recorded_ms))?;
+        let mut encoded = encoder.encode(Block::new(self.key, open.offsets(), batches, open.recorded_ms))?;
+        encoded.item.rewrites = session.index.partitions.get(self.key).map_or(0, |own| own.state.rewrites) + 1;
         let entry = session.packs.add(&session.index, encoded.item, encoded.pieces).await?;
         self.keep(entry).await
     }

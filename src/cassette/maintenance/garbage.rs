@@ -13,8 +13,10 @@ use super::inventory::list_packs;
 use super::prune::{Replacement, replace};
 use crate::cassette::entry::{Entry, File};
 use crate::cassette::files::Files;
-use crate::cassette::index::{Index, IndexedPartition, PartitionKey, TopicKey};
+use crate::cassette::index::{Index, PartitionKey, TopicKey};
 use crate::cassette::layout::{self, PackId, REPAIR};
+use crate::cassette::pack::Sections;
+use crate::cassette::recovery::unless_damaged;
 use crate::cassette::tree::{Cursor, Tree};
 use crate::cassette::writer::Session;
 use crate::cassette::{Store, format1};
@@ -36,16 +38,13 @@ pub(super) struct Usage {
 }
 
 impl Usage {
-    pub async fn of<'a>(
-        files: &Arc<Files>,
-        partitions: impl IntoIterator<Item = (&'a PartitionKey, &'a IndexedPartition)>,
-    ) -> Result<Self> {
+    pub async fn of(files: &Arc<Files>, index: &Index) -> Result<Self> {
         let usage = Mutex::new(Self::default());
         let count = |entry: &Entry| {
             usage.lock().unwrap_or_else(PoisonError::into_inner).add(entry);
             entry.level > 0
         };
-        let walks = stream::iter(partitions).map(|(key, partition)| {
+        let walks = stream::iter(&index.partitions).map(|(key, partition)| {
             let mut cursor = Cursor::new(Tree::new(files, key, &partition.state), partition.entries.as_slice().into());
             async move { cursor.next(count).await.map(drop).at(key.at_source()) }
         });
@@ -76,7 +75,7 @@ pub(super) async fn collect(session: &mut Session, files: &Arc<Files>) -> Result
             .hint(REPAIR)
             .at(store));
     }
-    let mut usage = Usage::of(files, &session.index.partitions).await?;
+    let mut usage = Usage::of(files, &session.index).await?;
     let is_sparse = |used: u64, length: u64| used * 100 < length * REPACK_BELOW_PERCENT;
     let sparse_packs =
         usage.packs.extract_if(.., |pack, used| packs.get(pack).is_some_and(|length| is_sparse(*used, *length)));
@@ -108,7 +107,8 @@ pub(super) async fn collect(session: &mut Session, files: &Arc<Files>) -> Result
     let mut keys: Vec<_> =
         packs.keys().filter(|pack| session.index.head.is_garbage(**pack)).map(PackId::to_string).collect();
     if session.index.head.segments == usage.segments.len() as u64 && is_unchanged(&session.index) {
-        keys.extend(old_files.into_iter().map(|file| file.key).filter(|key| !usage.segments.contains_key(key)));
+        let unused = old_files.into_iter().map(|file| file.key).filter(|key| !usage.segments.contains_key(key));
+        keys.extend(format1::without_late_segments(unused.collect(), &session.index));
     }
     remove_all(&store, keys).await?;
     remove_bookkeeping(&store, &session.index).await
@@ -120,9 +120,21 @@ pub(super) async fn separate_from(
     files: &Arc<Files>,
     topics: &BTreeSet<TopicKey>,
 ) -> Result<BTreeMap<PartitionKey, Replacement>> {
-    let own = topics.iter().flat_map(|topic| session.index.partitions_of(topic));
-    let packs = Usage::of(files, own).await?.packs.keys().map(PackId::to_string).collect();
-    move_out(session, files, &packs, |key| !topics.contains(&key.topic)).await
+    if topics.is_empty() {
+        return Ok(BTreeMap::new());
+    }
+    // The lists also know of the blocks that an earlier prune has dropped.
+    let searches = stream::iter(Vec::from_iter(session.index.head.packs())).map(|pack| async move {
+        let mut sections = Sections::new(&files.store, pack);
+        while let Some(lines) = unless_damaged(sections.next().await)?.flatten() {
+            if lines.iter().flat_map(|line| &line.item).any(|item| topics.contains(&item.key.topic)) {
+                return Ok(Some(pack.to_string()));
+            }
+        }
+        Ok::<_, Error>(None)
+    });
+    let packs: Vec<_> = searches.buffer_unordered(REQUESTS_AT_ONCE).try_collect().await?;
+    move_out(session, files, &packs.into_iter().flatten().collect(), |key| !topics.contains(&key.topic)).await
 }
 
 /// Copies what the chosen partitions use out of some files, and gives the entries that no longer refer to them.

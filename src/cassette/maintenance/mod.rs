@@ -6,6 +6,7 @@ mod garbage;
 mod inventory;
 mod prune;
 mod repair;
+mod rewritten;
 
 pub(crate) use check::{BlockCheck, Checked};
 pub(crate) use inventory::missing_files;

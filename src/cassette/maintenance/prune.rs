@@ -182,10 +182,16 @@ impl Pruner {
     }
 
     pub async fn close(self) -> Result<()> {
-        match self.index {
-            PrunedIndex::Open(session) => session.end(|_, _| {}).await,
-            PrunedIndex::DryRun(_) => Ok(()),
-        }
+        let PrunedIndex::Open(mut session) = self.index else { return Ok(()) };
+        // With the earlier pieces gone, a repair needs a second copy of the state. A writer that comes first adds one later.
+        session.try_commit_whole().await?;
+        session.end(|_, _| {}).await
+    }
+
+    /// Ends a prune that has failed.
+    pub async fn abandon(self) -> Result<()> {
+        let PrunedIndex::Open(session) = self.index else { return Ok(()) };
+        session.abandon().await
     }
 }
 

@@ -10,12 +10,13 @@ use super::check::check_pack;
 use super::garbage::{Usage, move_out};
 use super::inventory::list_packs;
 use super::prune::LIFETIME_MS;
+use super::rewritten::Rewritten;
 use crate::batch::{Loss, LossCause, TopicPartition};
 use crate::cassette::entry::Entry;
 use crate::cassette::files::{Files, is_damage};
 use crate::cassette::index::{
-    ENCRYPTION, Index, IndexedPartition, LossStatus, PartitionKey, PartitionState, SavedLoss, TopicState, Unfinished,
-    WriterSlot,
+    ENCRYPTION, Head, Index, IndexedPartition, LossStatus, PartitionKey, PartitionState, SavedLoss, TopicDescription,
+    TopicState, Unfinished, WriterSlot, read_head,
 };
 use crate::cassette::layout::{self, MANIFEST, PackId};
 use crate::cassette::manifest::{MANIFEST_TEXT, Manifest};
@@ -24,7 +25,7 @@ use crate::cassette::recovery::unless_damaged;
 use crate::cassette::tree::{Cursor, Tree};
 use crate::cassette::writer::Session;
 use crate::cassette::{Identities, Origin, Store, format1};
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 const READS_AT_ONCE: usize = 16;
 const FOLD_EVERY_ENTRIES: usize = 64;
@@ -40,12 +41,21 @@ struct Salvage {
     known_until: Option<i64>,
 }
 
-/// Reads every byte, and commits an index that refers only to what is whole. Gives the ranges that are lost.
+/// What a repair could not save.
+#[derive(Debug, Default)]
+pub(crate) struct Repaired {
+    pub losses: Vec<(TopicPartition, Loss)>,
+    /// The packs that have gone together with the index pieces that said what they held.
+    pub failures: Vec<Error>,
+}
+
+/// Reads every byte, and commits an index that refers only to what is whole.
 ///
 /// Until it has finished, the cassette cannot be read. Other writers are fenced.
-pub(crate) async fn repair(store: &Store, identities: &Identities) -> Result<Vec<(TopicPartition, Loss)>> {
+pub(crate) async fn repair(store: &Store, identities: &Identities) -> Result<Repaired> {
     let (files, packs) = (Files::new(store, identities), list_packs(store).await?);
-    let mut session = begin(&files, &packs).await?;
+    let (mut session, unindexed) = begin(&files, &packs).await?;
+    let rewritten = Rewritten::of(store, packs.keys().copied()).await?;
     let (tree, mut salvages) = (Tree::fixed(&files), BTreeMap::new());
     for (key, partition) in session.index.partitions.clone() {
         salvages.insert(key.clone(), Salvage::of_index(&mut session, &tree, &key, partition).await?);
@@ -58,7 +68,8 @@ pub(crate) async fn repair(store: &Store, identities: &Identities) -> Result<Vec
         let mut sections = Sections::new(store, pack);
         while let Some(lines) = unless_damaged(sections.next().await)?.flatten() {
             for line in lines {
-                let Some(Item { key, entry, .. }) = learn(&mut session.index, line) else { continue };
+                let item = learn(&mut session.index, line).filter(|item| !rewritten.replaces(item));
+                let Some(Item { key, entry, .. }) = item else { continue };
                 let salvage = salvages.entry(key.clone()).or_insert_with(Salvage::default);
                 if salvage.lacks(&entry) && unless_damaged(files.stored(&entry).await)?.is_some() {
                     salvage.add(&mut session, &key, entry).await?;
@@ -80,11 +91,15 @@ pub(crate) async fn repair(store: &Store, identities: &Identities) -> Result<Vec
         }
         session.index.partitions.insert(key, partition);
     }
-    finish(session, &files, &packs, &damaged_packs).await.map(|()| losses)
+    let gone =
+        unindexed.into_iter().filter(|pack| !packs.contains_key(pack) || damaged_packs.contains(&pack.to_string()));
+    let cause = "it cannot be read, and neither can the index piece that lists its records";
+    let failures = gone.map(|pack| Error::damaged(cause).at(store.show(&pack.to_string()))).collect();
+    finish(session, &files, &packs, &damaged_packs).await.map(|()| Repaired { losses, failures })
 }
 
-/// Registers on top of the newest state that can be read.
-async fn begin(files: &Arc<Files>, packs: &BTreeMap<PackId, u64>) -> Result<Session> {
+/// Registers on top of the newest state that can be read. Also gives the packs that only later pieces know of.
+async fn begin(files: &Arc<Files>, packs: &BTreeMap<PackId, u64>) -> Result<(Session, Vec<PackId>)> {
     let store = &files.store;
     let manifest = Manifest::require(store).await;
     if !is_damage(&manifest) && packs.is_empty() && matches!(manifest?, Manifest::Format1(_)) {
@@ -95,19 +110,26 @@ async fn begin(files: &Arc<Files>, packs: &BTreeMap<PackId, u64>) -> Result<Sess
         .scan(layout::INDEX, 1, Vec::new(), |numbers, file| numbers.extend(layout::piece_number(&file.key)))
         .await?;
     numbers.sort_unstable();
-    let mut index = Index::default();
-    for number in numbers.iter().rev() {
-        match index.advance_to(store, *number).await {
-            Err(error) if error.kind() == ErrorKind::Damaged => index = Index::default(),
-            outcome => {
-                outcome?;
-                break;
-            }
+    let (mut index, newest) = newest_readable(store, &numbers).await?;
+    let unindexed = newest.packs().filter(|pack| !index.head.has_pack(*pack)).collect();
+    let is_behind = index.head.number == 0 || Some(&index.head.number) < numbers.last();
+    let was_format1 = match index.head.unfinished {
+        Some(Unfinished::Adoption) => true,
+        Some(Unfinished::Repair) => index.head.salvaged_from == 0,
+        None => index.head.number == 0,
+    };
+    if was_format1 {
+        index = format1::load(files, newest.origin, |_| true).await?;
+        // Without its description, a compacted topic would be pruned like any other.
+        for topic in index.topics.values_mut().filter(|_| !index.head.damage.is_empty()) {
+            topic.description.settings_outdated = !topic.description.settings.is_known();
         }
     }
-    if index.head.number == 0 || index.head.unfinished == Some(Unfinished::Adoption) {
-        let origin = std::mem::take::<Origin>(&mut index.head.origin);
-        index = format1::load(files, origin, |_| true).await?;
+    if is_behind {
+        tracing::warn!("the newest index pieces cannot be read; record again, to save groups' offsets and settings");
+        for topic in index.topics.values_mut().filter(|topic| topic.groups.saved_ms.is_some()) {
+            topic.groups.problem = Some("the index was repaired from an earlier state".to_owned());
+        }
     }
     let head = &mut index.head;
     if head.unfinished != Some(Unfinished::Repair) {
@@ -126,13 +148,26 @@ async fn begin(files: &Arc<Files>, packs: &BTreeMap<PackId, u64>) -> Result<Sess
     if store.read(MANIFEST, 1 << 20).await?.as_deref() != Some(MANIFEST_TEXT) {
         store.put(MANIFEST, MANIFEST_TEXT.to_vec()).await?;
     }
-    Ok(session)
+    Ok((session, unindexed))
+}
+
+/// The newest state whose pieces are all whole, and the newest head that is.
+async fn newest_readable(store: &Store, numbers: &[u64]) -> Result<(Index, Head)> {
+    let mut newest = None;
+    for number in numbers.iter().rev() {
+        let Some(head) = unless_damaged(read_head(store, *number).await)? else { continue };
+        let (newest, mut index) = (newest.get_or_insert(head), Index::default());
+        if unless_damaged(index.advance_to(store, *number).await)?.is_some() {
+            return Ok((index, std::mem::take(newest)));
+        }
+    }
+    Ok((Index::default(), newest.unwrap_or_default()))
 }
 
 /// Takes from a pack's list what the index does not know. Gives a block, unless a prune has removed its topic.
 fn learn(index: &mut Index, line: ListLine) -> Option<Item> {
     if let Some((origin, recipients)) = line.origin {
-        if index.topics.is_empty() {
+        if index.head.origin == Origin::default() {
             index.head.origin = origin;
         }
         if recipients.len() > index.head.recipients.len() {
@@ -143,6 +178,9 @@ fn learn(index: &mut Index, line: ListLine) -> Option<Item> {
         if let Some(known) = index.topics.get_mut(&key) {
             known.description.partitions = known.description.partitions.max(description.partitions);
         } else if key.generation >= index.head.salvaged_from {
+            // They are as old as the pack.
+            let description =
+                TopicDescription { settings_outdated: index.head.origin.cluster_id.is_some(), ..description };
             index.topics.insert(key, TopicState { description, ..TopicState::default() });
         }
     }
@@ -164,7 +202,7 @@ async fn finish(
         session.index.partitions.entry(key).or_default().entries = replacement.entries;
     }
     session.packs.sync().await?;
-    let usage = Usage::of(files, &session.index.partitions).await?;
+    let usage = Usage::of(files, &session.index).await?;
     let index = &mut session.index;
     index.head.writers.retain(|_, slot| slot.run.is_some());
     for pack in packs.keys().filter(|pack| usage.packs.contains_key(pack)) {

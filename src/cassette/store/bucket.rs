@@ -136,10 +136,15 @@ impl Bucket {
     pub async fn read_range(&self, key: &str, range: Range<u64>) -> Result<Option<Bytes>> {
         let path = self.path(key)?;
         let get = || async {
-            match unless_missing(self.client.get_range(&path, range.clone()).await) {
-                // A range that starts past the end is refused.
-                Err(_) if self.client.head(&path).await.is_ok_and(|object| object.size <= range.start) => Ok(None),
-                found => found,
+            let error = match unless_missing(self.client.get_range(&path, range.clone()).await) {
+                Err(error) => error,
+                found => return found,
+            };
+            // A range that starts past the end is refused.
+            match unless_missing(self.client.head(&path).await) {
+                Ok(object) if object.as_ref().is_none_or(|object| object.size <= range.start) => Ok(None),
+                Err(passing) if is_retriable(&self.explain(&passing)) => Err(passing),
+                _ => Err(error),
             }
         };
         self.retrying(get).await

@@ -140,7 +140,7 @@ impl Block {
     pub fn new(key: &PartitionKey, offsets: Range<i64>, batches: Vec<Batch>, recorded_ms: i64) -> Self {
         let unplaced = File::Pack(PackId { writer: 0, number: 0 });
         let entry = Entry { recorded_ms, ..Entry::block(offsets, unplaced, 0, 0, 0, Stats::default()) };
-        let item = Item { key: key.clone(), entry, leader_epoch: None, has_gaps: false };
+        let item = Item { key: key.clone(), entry, leader_epoch: None, has_gaps: false, rewrites: 0 };
         Self { item, bytes: batches.iter().map(Batch::size).sum(), batches, is_first: false }
     }
 }

@@ -93,8 +93,11 @@ impl PackWriter {
 
     /// Stores a block's bytes again, as they are.
     pub async fn copy(&mut self, index: &Index, key: &PartitionKey, block: Entry, stored: Bytes) -> Result<Entry> {
-        self.add(index, Item { key: key.clone(), entry: block, leader_epoch: None, has_gaps: false }, vec![stored])
-            .await
+        let is_compacted =
+            index.topics.get(&key.topic).is_some_and(|own| own.description.settings.has_policy("compact"));
+        let rewrites = index.partitions.get(key).filter(|_| is_compacted).map_or(0, |own| own.state.rewrites);
+        let item = Item { key: key.clone(), entry: block, leader_epoch: None, has_gaps: false, rewrites };
+        self.add(index, item, vec![stored]).await
     }
 
     /// Stores some entries as a node, and gives the entry for it.

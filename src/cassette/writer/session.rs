@@ -138,11 +138,27 @@ impl Session {
             change.head.writers.entry(writer).or_default().run = None;
             self.index.try_append(&self.store, change).await?;
         }
+        self.remove_run_file().await;
+        Ok(())
+    }
+
+    /// Ends a run after a failure, when neither its state nor its open packs can be trusted.
+    pub async fn abandon(mut self) -> Result<()> {
+        self.index = Index::load(&self.store).await?;
+        while !self.is_fenced() {
+            let mut change = Change::to(&self.index);
+            change.head.fence(|run| self.is_own(run));
+            self.index.try_append(&self.store, change).await?;
+        }
+        self.remove_run_file().await;
+        Ok(())
+    }
+
+    async fn remove_run_file(&self) {
         if let Err(error) = self.store.remove(&layout::run_key(self.run.since, self.run.id)).await {
             // A backup's keys often lack permission to delete, and a prune removes the file later.
             tracing::debug!("{error}");
         }
-        Ok(())
     }
 
     fn stamp(&mut self, head: &mut Head) {

@@ -184,3 +184,32 @@ fn a_broker_starts_on_exported_segments_and_serves_the_original_offsets() {
         assert_eq!(target.dump_with_offsets(topic), kafka.dump_with_offsets(topic), "{topic}");
     }
 }
+
+#[test]
+fn a_repair_of_format_1_that_is_killed_at_any_step_loses_nothing() {
+    let folder = Folder::new();
+    let local = copy_of("pruned", &folder);
+    fs::write(format!("{local}/cassette.json"), "damaged").unwrap();
+    for writes in 0.. {
+        let (cassette, proxy) = (s3().upload(&local, "repaired"), s3().proxy());
+        let gate = freeze_after(&proxy, writes, Fault::Hold, |request| request.method == "PUT");
+        let was_killed = kill_at(&gate, ktape(format!("repair {cassette}")).with_s3(&proxy.endpoint()));
+        run(format!("repair {cassette}")).succeeds();
+        gate.release();
+        assert_same(&run(format!("cat {cassette} --json")).succeeds().records(), &expected("cassette-v1/pruned"));
+        if !was_killed {
+            return assert!(writes >= 4);
+        }
+    }
+}
+
+#[test]
+fn prune_keeps_a_segment_that_an_older_recorder_wrote_after_the_adoption() {
+    let folder = Folder::new();
+    let cassette = copy_of("pruned", &folder);
+    ktape(format!("prune {cassette} --before beginning")).succeeds();
+    let late = format!("{cassette}/topics/v1-pruned/0/00000000000000000006.late.log.zst");
+    fs::copy(&files_under(&cassette, ".log.zst")[0], &late).unwrap();
+    ktape(format!("prune {cassette} --before beginning")).succeeds().said(&["older ktape"]);
+    assert!(Path::new(&late).exists());
+}

@@ -65,7 +65,7 @@ fn pruning_one_topic_repacks_the_others_and_forgetting_one_frees_its_space() {
     ktape(format!("prune {cassette} --forget")).fails(2, &["--include"]);
     assert_eq!(ktape(format!("prune {cassette} --include {old} --forget --json")).succeeds().json()["records"], 300);
     assert!((100_000..130_000).contains(&stored_bytes(&cassette)));
-    assert_eq!(snapshot(&cassette).len(), 4, "the manifest, a pack and two index pieces");
+    assert_eq!(snapshot(&cassette).len(), 5, "the manifest, a pack and three index pieces");
     assert_eq!(ktape(format!("verify {cassette} --json")).succeeds().json()["topics"], 2);
     assert_same(&restored(&cassette, &orders, 0), &records[..100]);
 }
@@ -163,4 +163,31 @@ fn prune_is_safe_beside_a_running_recorder() {
     recorder.stop(Signal::INT).exited(0);
     assert!(dropped > 0);
     assert_same(&restored(&cassette, &topic, 0), &records[dropped..]);
+}
+
+#[test]
+fn a_prune_that_cannot_write_leaves_the_cassette_whole() {
+    let (kafka, folder, records) = (kafka(), Folder::new(), bulky(200, 40));
+    let [orders, old] = ["orders", "old"].map(|label| kafka.topic_with(label, 40, &records));
+    let cassette = folder.path("cassette");
+    back_up(&format!("{orders}|{old}"), &cassette).succeeds();
+    for (flags, kibibytes) in [("--before end", 1), ("--forget", 16)] {
+        ktape(format!("prune {cassette} --include {old} {flags}")).with_file_limit(kibibytes).run().exited(1);
+        assert_eq!(ktape(format!("verify {cassette} --json")).succeeds().json()["records"], 400);
+    }
+    ktape(format!("prune {cassette} --include {old} --forget")).succeeds();
+    assert_eq!(ktape(format!("verify {cassette} --json")).succeeds().json()["records"], 200);
+}
+
+#[test]
+fn an_idle_topic_ages_with_the_rest_of_the_cassette() {
+    let (kafka, folder) = (kafka(), Folder::new());
+    let idle = kafka.topic_with("idle", 1, &numbered(5, 1));
+    let busy = kafka.topic_with("busy", 1, &[Record::new("later").at(EPOCH_MS + 40 * 86_400_000)]);
+    let cassette = folder.path("cassette");
+    back_up(&format!("{idle}|{busy}"), &cassette).succeeds();
+    assert_eq!(
+        ktape(format!("prune {cassette} --include {idle} --before -30d --json")).succeeds().json()["records"],
+        5
+    );
 }

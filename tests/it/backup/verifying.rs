@@ -100,3 +100,30 @@ fn a_fresh_volume_takes_a_cassette() {
     back_up(&kafka().topic_with("orders", 1, &numbered(3, 1)), folder.root()).succeeds();
     assert_eq!(records_on(folder.root()), 3);
 }
+
+#[test]
+fn a_repair_names_a_pack_that_has_gone_with_its_index_piece() {
+    let (kafka, folder) = (kafka(), Folder::new());
+    let (topic, cassette) = (kafka.topic("orders", 2, &[]), folder.path("cassette"));
+    three_nights(&topic, &cassette);
+    fs::remove_file(&files_under(&cassette, ".pack")[2]).unwrap();
+    fs::remove_file(&files_under(&cassette, ".zst")[1]).unwrap();
+    ktape(format!("repair {cassette}")).fails(1, &["0000000002.pack", "record again"]);
+    assert_eq!(back_up(&topic, &cassette).args(["--json"]).succeeds().json()["records"], 20);
+}
+
+#[test]
+fn a_repair_brings_back_no_record_that_compacting_has_dropped() {
+    let (kafka, folder) = (kafka(), Folder::new());
+    let settings = ["cleanup.policy=compact", "min.compaction.lag.ms=9223372036854775807", "retention.ms=-1"];
+    let (table, other) = (kafka.topic("table", 1, &settings), kafka.topic_with("other", 1, &bulky(100, 1)));
+    let cassette = folder.path("cassette");
+    for value in ["old", "new"] {
+        kafka.produce(&table, &[Record::new(value).keyed("key")]);
+        back_up(&format!("{table}|{other}"), &cassette).succeeds();
+    }
+    ktape(format!("prune {cassette} --include {table} --before end --compact")).succeeds();
+    fs::remove_dir_all(format!("{cassette}/index")).unwrap();
+    ktape(format!("repair {cassette}")).succeeds();
+    assert_eq!(ktape(format!("cat {cassette} --include {table}")).succeeds().lines(), ["new"]);
+}
