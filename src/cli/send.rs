@@ -45,7 +45,7 @@ pub struct Args {
     /// The key of every record that has none
     #[arg(help_heading = "Records", short, long, allow_hyphen_values = true)]
     key: Option<String>,
-    /// In lines, what ends the key and starts the value; \t and \xNN are understood
+    /// In lines, what ends the key and starts the value; \t, \n and \xNN are understood
     #[arg(help_heading = "Input", long, value_name = "TEXT", conflicts_with = "key", allow_hyphen_values = true)]
     key_separator: Option<Separator>,
     /// A header to add to every record; may be repeated

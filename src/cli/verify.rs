@@ -26,7 +26,7 @@ pub struct Args {
     /// Fail if a partition was last recorded to its end longer ago than this
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     max_age: Option<Duration>,
-    /// Also compare it, record by record, with a copy that was restored
+    /// Also compare it, record by record, with a copy that was restored with the same window
     #[arg(long)]
     against_cluster: bool,
     /// The renamings that the restore was given

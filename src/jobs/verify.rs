@@ -13,7 +13,7 @@ use crate::cassette::Cassette;
 use crate::cassette::maintenance::{BlockCheck, Checked};
 use crate::kafka::Cluster;
 use crate::pipeline::{Job, Outcome, Selection, TopicMap, Window};
-use crate::{Error, Result};
+use crate::{Error, Parameter, Result};
 
 /// What to check.
 #[derive(Clone, Debug, Default)]
@@ -78,7 +78,11 @@ fn check_age(cassette: &Cassette, max_age: Option<Duration>, job: &Job) {
             format!("{partition} is recorded only up to {time}, which is {age:#} ago")
         }
     };
-    job.report_failure(Error::failed(format_args!("the cassette is stale: {problem}")).hint("check the recorder"));
+    job.report_failure(
+        Error::failed(format_args!("the cassette is stale: {problem}"))
+            .hint("check the recorder")
+            .hint_with("leave out a topic that is no longer recorded", Parameter::Exclude),
+    );
 }
 
 fn report_losses(cassette: &Cassette, job: &Job) {

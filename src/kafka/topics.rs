@@ -69,6 +69,10 @@ impl Cluster {
             response => response?.results,
         };
         let results: HashMap<_, _> = results.iter().map(|result| (result.resource_name.as_str(), result)).collect();
+        if results.values().any(|result| result.error_code == ResponseError::UnknownTopicOrPartition.code()) {
+            // Another broker may have heard of the topic already.
+            self.change_contact();
+        }
         let config = |name: &str| {
             let result = results.get(name).ok_or_else(not_answered)?;
             check_explained(result.error_code, result.error_message.as_ref())

@@ -27,6 +27,8 @@ pub struct ReadPartition {
     pub losses: Vec<Loss>,
     /// The application's saved offset.
     pub group_offset: Option<i64>,
+    /// Whether the cassette says that it has yet to be checked for expired tombstones.
+    pub is_unchecked: bool,
 }
 
 /// What ktape's commands have promised, and what they were allowed to drop. All times are true times.
@@ -262,7 +264,7 @@ impl PartitionCheck<'_> {
         let is_named = self.read.losses.iter().any(|loss| loss.cause == LossCause::TombstonesExpired);
         record.value.is_none()
             && (fact.was_removed(Removal::TombstoneExpired) || is_old(fact))
-            && (!comes_back || is_named)
+            && (!comes_back || is_named || (self.read.is_unchecked && self.ledger.lacked_identity))
     }
 }
 
@@ -274,7 +276,11 @@ fn is_real(topic: &ModelTopic, log: &Log, loss: &Loss, ledger: &Ledger) -> bool 
         LossCause::Truncated => loss.from < loss.until && (loss.from..loss.until).all(was_cut_off),
         LossCause::TopicGone => topic.deleted_ms.is_some(),
         // A key that only a truncated record had looks just like one whose tombstone has expired.
-        LossCause::TombstonesExpired if ledger.lacked_identity || !log.truncations.is_empty() => log.cleaned_until > 0,
+        LossCause::TombstonesExpired
+            if (ledger.lacked_identity && topic.deleted_ms.is_some()) || !log.truncations.is_empty() =>
+        {
+            log.cleaned_until > 0
+        }
         LossCause::TombstonesExpired => log.history.iter().any(|fact| fact.was_removed(Removal::TombstoneExpired)),
         _ => false,
     }

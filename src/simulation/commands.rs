@@ -229,7 +229,9 @@ fn describe(before: &Cassette, after: &Cassette) -> Option<Vec<ReadTopic>> {
             let index = partition.partition().index;
             let group_offset = topic.groups.offsets.get(GROUP).and_then(|offsets| Some(offsets.get(&index)?.offset));
             let offsets = later.offsets.start..partition.offsets.end;
-            (index, ReadPartition { offsets, group_offset, ..ReadPartition::default() })
+            let unchecked = format!("{} has yet to be checked", partition.partition());
+            let is_unchecked = before.notes().iter().any(|note| note.starts_with(&unchecked));
+            (index, ReadPartition { offsets, group_offset, is_unchecked, ..ReadPartition::default() })
         });
         ReadTopic {
             name: topic.description.name.clone(),

@@ -50,7 +50,14 @@ impl Scenario {
             self.under_load(self.episode()).await;
         }
         self.pass_time().await;
-        self.under_load(self.until_it_succeeds(|_| self.commands.record(None))).await;
+        let last_run = |attempt| {
+            if attempt == ATTEMPTS {
+                // A transaction that stays open is a fault too.
+                self.workload.borrow_mut().pause();
+            }
+            self.commands.record(None)
+        };
+        self.under_load(self.until_it_succeeds(last_run)).await;
         let Some(mut read) = self.until_it_succeeds(|_| self.commands.read(false)).await.flatten() else { return };
         if read.iter().any(|topic| topic.has_old_groups && !topic.is_deleted) {
             // A long transaction keeps the groups' offsets from being saved, and the cassette says so.

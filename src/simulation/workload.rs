@@ -199,10 +199,6 @@ impl Workload {
     }
 
     fn commit(&mut self, state: &mut ClusterState) {
-        // A recorder takes partitions and ends from one broker each. If that one lags, it may miss the output of this commit.
-        if state.known_everywhere_ms(self.world.now_ms()) < self.world.now_ms() {
-            return;
-        }
         self.end_transaction(state, APPLICATION);
         let (time_ms, topic) = (self.world.now_ms(), state.topics.get_mut(self.input).unwrap());
         for (index, offset) in std::mem::take(&mut self.uncommitted) {

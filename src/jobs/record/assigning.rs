@@ -83,7 +83,15 @@ impl Recording {
 
     fn take_full(&mut self, survey: &Survey) {
         warn_of_what_is_not_saved(survey);
-        self.blocked.clone_from(&survey.blocked);
+        // Transactions come and go. One holds a partition back only if nothing has become readable since the last commit.
+        let is_held_back = |partition: &&TopicPartition| {
+            let known = self.chosen.get(partition).and_then(|chosen| self.writer.index().partitions.get(&chosen.key));
+            known.is_some_and(|own| {
+                own.state.caught_up_ms.is_some() && survey.ends.get(partition) <= Some(&own.state.until)
+            })
+        };
+        self.blocked = survey.blocked.keys().filter(is_held_back).cloned().collect();
+        self.snapshot.iter_mut().for_each(|snapshot| snapshot.give_up_if_blocked(survey, &self.chosen));
         // An earlier one stays until it is saved, or a recorder that is behind would never reach any.
         if self.snapshot.is_none() || survey.has_final_ends {
             self.take_snapshot(survey);
@@ -157,7 +165,10 @@ impl Recording {
         let end = self.end_of(partition);
         let Some(Chosen { key, topic_id }) = self.held.get(partition).cloned() else { return };
         // A prune has removed the topic. The next survey adds it again.
-        let Some(added) = self.writer.added(&key) else { return self.release(partition) };
+        let Some(added) = self.writer.added(&key) else {
+            tracing::warn!("{} was removed from the cassette while it was being recorded", partition.topic);
+            return self.release(partition);
+        };
         let is_offset = matches!(self.options.window.until, Some(Position::Offset(_)));
         added.source_end = added.source_end.max(end.filter(|_| !is_offset).unwrap_or(0));
         let assignment = Assignment {
@@ -203,7 +214,7 @@ fn warn_of_what_is_not_saved(survey: &Survey) {
         let names = groups.share_groups[..groups.share_groups.len().min(NAMES_SHOWN)].join(", ");
         tracing::warn!("share groups' positions are not saved ({} in all): {names}", groups.share_groups.len());
     }
-    if let Some(first) = survey.blocked.first().filter(|_| survey.has_final_ends) {
+    if let Some(first) = survey.blocked.keys().next().filter(|_| survey.has_final_ends) {
         let others =
             Some(survey.blocked.len() - 1).filter(|count| *count > 0).map(|count| format!(" and {count} more"));
         tracing::warn!(

@@ -37,7 +37,11 @@ impl Recording {
                 if readiness == Readiness::Ready
                     || (readiness == Readiness::Overtaken && must_save && snapshot.is_reached(index, change))
                 {
-                    snapshot.save(index, change);
+                    snapshot.save(
+                        index,
+                        change,
+                        failures.iter().find(|(_, failure)| failure.is_some()).map(|(key, _)| key),
+                    );
                     readiness = Readiness::Ready;
                 }
             }
@@ -48,10 +52,12 @@ impl Recording {
         }
         match readiness {
             Readiness::Ready => {
-                self.snapshot
-                    .take()
-                    .and_then(|snapshot| snapshot.warning())
-                    .inspect(|warning| tracing::warn!("{warning}"));
+                let saved = self.snapshot.take();
+                let warning = saved.as_ref().and_then(|snapshot| snapshot.warning());
+                let has_failed = self.ends.is_some() && saved.is_some_and(|snapshot| snapshot.is_blocked);
+                self.groups_failure =
+                    warning.as_ref().filter(|_| has_failed).map(|warning| Error::new(ErrorKind::NotYet, warning));
+                warning.filter(|_| !has_failed).inspect(|warning| tracing::warn!("{warning}"));
                 self.retakes = 0;
             }
             Readiness::Overtaken if !must_save => (self.snapshot, self.retakes) = (None, self.retakes + 1),
@@ -63,7 +69,7 @@ impl Recording {
     /// The commit at each interval. Only after it does the group of `group_id` hear of the records.
     pub(super) async fn commit(&mut self, job: &Job) -> Result<()> {
         self.commit_with(|_, _| Ok(())).await?;
-        self.check_tombstones().await?;
+        self.check_tombstones(job).await?;
         let index = self.writer.index();
         let states = self
             .held
@@ -104,15 +110,15 @@ impl Recording {
         }
         let index = self.writer.index();
         for (name, error) in &self.failed_topics {
-            let partitions =
-                index.generations(name).next_back().into_iter().flat_map(|(key, _)| index.partitions_of(key));
+            let live = index.generations(name).next_back().filter(|(_, topic)| topic.description.deleted_ms.is_none());
+            let partitions = live.into_iter().flat_map(|(key, _)| index.partitions_of(key));
             failures.extend(partitions.map(|(key, _)| (key.clone(), Some(error.cause().to_owned()))));
         }
         failures
     }
 
     /// Settles each suspected loss of tombstones whose range has been recorded.
-    async fn check_tombstones(&mut self) -> Result<()> {
+    async fn check_tombstones(&mut self, job: &Job) -> Result<()> {
         let is_due = |state: &&PartitionState| {
             state.losses.iter().any(|saved| saved.status == LossStatus::Suspected && saved.loss.until <= state.until)
         };
@@ -124,6 +130,9 @@ impl Recording {
         let mut verdicts = Vec::new();
         for (chosen, state) in due.collect::<Vec<_>>() {
             let check = async {
+                if self.options.identities.is_empty() && !index.head.recipients.is_empty() {
+                    return Ok(None);
+                }
                 let name = &*chosen.key.topic.name;
                 let mut cassette = Cassette::open(&self.store, &self.options.identities, |shown| shown == name).await?;
                 cassette.topics.retain(|topic| topic.key.as_ref() == Some(&chosen.key.topic));
@@ -137,11 +146,12 @@ impl Recording {
                     Ok(()) => find_orphans(&self.cluster, &cassette, &chosen, &state).await.map(Some),
                 }
             };
+            let unchecked = format!("{} has yet to be checked for expired tombstones", chosen.key.at_source());
             match check.await {
-                Ok(orphans) => verdicts.push((chosen.key, orphans)),
-                Err(error) => {
-                    tracing::warn!("{} could not be checked for expired tombstones: {error}", chosen.key.at_source())
-                }
+                Ok(Some(orphans)) => verdicts.push((chosen.key, orphans)),
+                Ok(None) => tracing::warn!("{unchecked}: that takes a run with the secret key"),
+                Err(error) if self.ends.is_some() => job.report_failure(error.at(unchecked)),
+                Err(error) => tracing::warn!("{unchecked}: {error}"),
             }
         }
         if verdicts.is_empty() {

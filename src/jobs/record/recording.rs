@@ -94,6 +94,8 @@ pub struct Recording {
     pub(super) ends: Option<(Offsets, Option<i64>)>,
     /// Where an open transaction holds records back.
     pub(super) blocked: BTreeSet<TopicPartition>,
+    /// Why a run with an end could not save the groups' offsets.
+    pub(super) groups_failure: Option<Error>,
     /// What cannot be recorded for now.
     pub(super) failed_partitions: BTreeMap<TopicPartition, Error>,
     pub(super) failed_topics: BTreeMap<Arc<str>, Error>,

@@ -44,6 +44,7 @@ impl Recording {
         self.failed_topics
             .values()
             .chain(self.failed_partitions.values())
+            .chain(&self.groups_failure)
             .for_each(|error| job.report_failure(error.clone()));
         let reported = self.report_losses(job, true);
         self.say_what_is_saved();
@@ -172,13 +173,11 @@ impl Recording {
             && self.source.fetcher().is_some_and(|fetcher| fetcher.is_caught_up() && !fetcher.partitions().is_empty())
     }
 
-    /// Whether having nothing to fetch is the end. A pattern may yet match a new topic, and a group give us work.
+    /// Whether having nothing to fetch is the end. A topic may yet be created, and a group give us work.
     async fn is_done(&mut self, job: &Job) -> Result<bool> {
         if self.ends.is_none() {
             let has_failed = |partition| self.failed_partitions.contains_key(partition);
-            let is_stuck =
-                self.chosen.keys().all(has_failed) && !(self.chosen.is_empty() && self.failed_topics.is_empty());
-            return Ok(is_stuck || (self.chosen.is_empty() && !self.options.topics.names.is_empty()));
+            return Ok(self.chosen.keys().all(has_failed) && !(self.chosen.is_empty() && self.failed_topics.is_empty()));
         }
         if self.sharing.is_none() || self.writer.has_uncommitted() {
             self.commit(job).await?;

@@ -6,13 +6,15 @@
 use std::collections::BTreeMap;
 
 use super::losses::is_exact;
-use super::survey::{Survey, TRANSACTION_TIMEOUT};
+use super::survey::Survey;
 use super::topics::Chosen;
 use crate::batch::{LossCause, TopicPartition};
 use crate::cassette::index::{Change, Index, LossStatus, PartitionKey, PartitionState, TopicKey};
 use crate::cassette::{GroupOffsets, GroupPosition, SavedGroups};
 
 const NAMES_SHOWN: usize = 5;
+/// The longest transaction that a broker allows by default.
+const TRANSACTION_TIMEOUT_MS: i64 = 15 * 60_000;
 
 pub(super) struct Snapshot {
     as_of: u64,
@@ -24,6 +26,10 @@ pub(super) struct Snapshot {
     topics: Vec<TopicKey>,
     /// Why some groups, or all, are not in it.
     pub problem: Option<String>,
+    /// Whether it was given up because of an open transaction.
+    pub is_blocked: bool,
+    /// Whether the recording stops short of the time when it was taken.
+    is_ahead: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,25 +64,36 @@ impl Snapshot {
             problems.extend(groups.unlisted.iter().map(ToString::to_string));
             problems.extend(groups.unreadable.values().take(NAMES_SHOWN).map(ToString::to_string));
         }
-        let blocked = survey.blocked.first().filter(|_| !offsets.is_empty());
-        problems.extend(
-            blocked.map(|first| format!("a transaction in {first} stayed open for over {TRANSACTION_TIMEOUT:?}")),
-        );
-        let ends =
-            survey.ends.iter().filter_map(|(partition, end)| Some((partitions.get(partition)?.key.clone(), *end)));
-        Some(Self {
+        let ends = survey.ends.iter().chain(&survey.blocked).filter(|_| !offsets.is_empty());
+        let mut snapshot = Self {
             as_of: survey.as_of,
             taken_ms: survey.taken_ms,
-            ends: ends.filter(|_| !offsets.is_empty() && blocked.is_none()).collect(),
-            offsets: (groups.is_some() && blocked.is_none()).then_some(offsets),
+            ends: ends.filter_map(|(partition, end)| Some((partitions.get(partition)?.key.clone(), *end))).collect(),
+            offsets: groups.is_some().then_some(offsets),
             topics,
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
-        })
+            is_blocked: false,
+            is_ahead: false,
+        };
+        snapshot.give_up_if_blocked(survey, partitions);
+        Some(snapshot)
+    }
+
+    /// Drops the offsets if records that they need are behind a transaction that this run cannot wait for any longer.
+    pub fn give_up_if_blocked(&mut self, survey: &Survey, partitions: &BTreeMap<TopicPartition, Chosen>) {
+        let is_late = survey.has_final_ends || survey.taken_ms - self.taken_ms > TRANSACTION_TIMEOUT_MS;
+        let is_needed = |partition: &&TopicPartition| {
+            partitions.get(partition).is_some_and(|chosen| survey.ends.get(partition) < self.ends.get(&chosen.key))
+        };
+        if let Some(first) = survey.blocked.keys().find(is_needed).filter(|_| is_late) {
+            (self.offsets, self.ends, self.is_blocked) = (None, BTreeMap::new(), true);
+            self.problem = Some(format!("a transaction in {first} stayed open for too long"));
+        }
     }
 
     /// For a recording that is not meant to reach the present.
     pub fn without_ends(self) -> Self {
-        Self { ends: BTreeMap::new(), ..self }
+        Self { is_ahead: !self.ends.is_empty(), ends: BTreeMap::new(), ..self }
     }
 
     pub fn ends(&self) -> impl Iterator<Item = (&PartitionKey, i64)> {
@@ -127,17 +144,25 @@ impl Snapshot {
         is_repartition && key.possible_owners().filter_map(position).max().unwrap_or(state.from) < whole_from
     }
 
-    /// Puts the offsets into a change, unless another recorder has saved later ones.
-    pub fn save(&self, index: &Index, change: &mut Change) {
+    /// Puts the offsets into a change, unless the cassette has better ones. `unread` is a partition that has failed.
+    pub fn save(&self, index: &Index, change: &mut Change, unread: Option<&PartitionKey>) {
+        let lacking = match unread.filter(|_| !self.ends.is_empty()) {
+            Some(key) => Some(format!("{} could not be read", key.at_source())),
+            None => self.is_ahead.then(|| "the recording stops before the present".to_owned()),
+        };
+        let lacking = lacking.map(|cause| format!("{cause}, so what the groups had produced may be missing"));
+        let is_better = |saved: &SavedGroups| {
+            saved.as_of > self.as_of || (self.is_ahead && saved.problem.is_none() && !saved.offsets.is_empty())
+        };
         for key in &self.topics {
-            let Some(before) =
-                index.topics.get(key).map(|topic| &topic.groups).filter(|saved| saved.as_of <= self.as_of)
+            let Some(before) = index.topics.get(key).map(|topic| &topic.groups).filter(|saved| !is_better(saved))
             else {
                 continue;
             };
-            let mut groups = SavedGroups { as_of: self.as_of, problem: self.problem.clone(), ..before.clone() };
+            let problem = self.problem.clone().or(lacking.clone());
+            let mut groups = SavedGroups { as_of: self.as_of, problem: problem.clone(), ..before.clone() };
             if let Some(offsets) = &self.offsets {
-                groups.update(offsets.get(key).cloned().unwrap_or_default(), self.taken_ms, self.problem.clone());
+                groups.update(offsets.get(key).cloned().unwrap_or_default(), self.taken_ms, problem);
             }
             for (partition, _) in index.partitions_of(key) {
                 let has_purge =

@@ -77,6 +77,7 @@ impl Recording {
             held: BTreeMap::new(),
             ends: None,
             blocked: BTreeSet::new(),
+            groups_failure: None,
             failed_partitions: BTreeMap::new(),
             failed_topics: BTreeMap::new(),
             snapshot: None,

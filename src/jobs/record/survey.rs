@@ -7,15 +7,15 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use crate::batch::{TopicPartition, now_ms};
-use crate::cassette::index::Index;
+use crate::cassette::index::{Index, TopicKey};
 use crate::kafka::{Cluster, GroupSurvey, OffsetSpec, Offsets, Topic, TopicState};
 use crate::pipeline::{Position, TopicFilter, Window, offsets_at};
 use crate::{Error, ErrorKind, Result, TopicConfig};
 
-/// How long open transactions are waited for, if there are groups whose output may lie behind them.
-pub(super) const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(10);
 /// A broker may hear of a new topic a moment after the one that described it.
 const SETTINGS_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long open transactions are waited for without a word.
+const QUIET_WAIT: Duration = Duration::from_secs(5);
 const ASK_EVERY: Duration = Duration::from_millis(50);
 
 /// What a survey is to find out.
@@ -37,12 +37,15 @@ pub(super) struct Known {
     /// The id, and the partitions that have a start, of each chosen topic that has not been deleted.
     pub topics: BTreeMap<Arc<str>, (Option<String>, BTreeSet<i32>)>,
     pub groups: BTreeSet<String>,
+    pub deleted: BTreeSet<TopicKey>,
 }
 
 #[derive(Default)]
 pub(super) struct Survey {
     /// The newest index piece when it began.
     pub as_of: u64,
+    /// The topics that the cassette had as deleted by then.
+    pub known_deleted: BTreeSet<TopicKey>,
     pub taken_ms: i64,
     pub is_full: bool,
     /// Whether the run stops at its ends.
@@ -59,8 +62,9 @@ pub(super) struct Survey {
     pub starts: Offsets,
     /// In a full survey, where each partition ends for now, or for this run.
     pub ends: Offsets,
-    /// The partitions in which an open transaction holds back records that were written before the survey.
-    pub blocked: BTreeSet<TopicPartition>,
+    /// The partitions in which an open transaction holds back records that were written before the survey, and
+    /// where those end.
+    pub blocked: Offsets,
     pub failures: BTreeMap<TopicPartition, Error>,
     pub groups: Option<Result<GroupSurvey>>,
 }
@@ -74,6 +78,8 @@ impl Known {
                 let started = started.map(|(partition, _)| partition.index).collect();
                 known.topics.insert(Arc::clone(&key.name), (topic.description.id.clone(), started));
                 known.groups.extend(topic.groups.offsets.keys().cloned());
+            } else {
+                known.deleted.insert(key.clone());
             }
         }
         known
@@ -87,6 +93,7 @@ impl Surveyor {
         let mut survey =
             Survey { as_of: self.known.as_of, taken_ms: now_ms(), is_full, has_final_ends, ..Survey::default() };
         survey.has_names = !self.filter.names.is_empty();
+        survey.known_deleted.clone_from(&self.known.deleted);
         let mut topics = self.find_topics(&mut survey).await?;
         if self.wants_groups {
             let mut groups = self.cluster.survey_groups(|name| self.filter.finds(name), &self.known.groups).await;
@@ -121,7 +128,17 @@ impl Surveyor {
         }
         let asked = topics.iter().filter(|topic| self.is_full || !unstarted(topic).is_empty());
         let mut settings = self.settings(asked.map(|topic| Arc::clone(&topic.name)).collect()).await?;
-        survey.topics = topics.into_iter().map(|topic| (topic.clone(), settings.remove(&topic.name))).collect();
+        for topic in topics {
+            let id = topic.id.map(|id| id.to_string());
+            let is_new = self.known.topics.get(&topic.name).is_none_or(|(known, _)| *known != id);
+            match settings.remove(&topic.name) {
+                // It is just being created or deleted. With no settings, it would hold up a restore.
+                Some(Err(error)) if is_new && error.kind() == ErrorKind::NotYet => {
+                    survey.unavailable.insert(topic.name, error);
+                }
+                settings => survey.topics.push((topic, settings)),
+            }
+        }
         Ok(survey)
     }
 
@@ -156,18 +173,22 @@ impl Surveyor {
         let (written, failures) = self.cluster.offsets_where_possible(partitions, OffsetSpec::End).await?;
         survey.failures.extend(failures);
         let groups = survey.groups.iter().flatten().flat_map(|groups| groups.offsets.values());
-        let waits = groups.into_iter().any(|offsets| !offsets.is_empty());
-        let (deadline, mut open) = (Instant::now() + TRANSACTION_TIMEOUT, Vec::from_iter(written.keys().cloned()));
+        // A group's output may lie behind an open transaction. A run with no end will read it in time.
+        let waits = survey.has_final_ends && groups.into_iter().any(|offsets| !offsets.is_empty());
+        let (began, mut open) = (Instant::now(), Vec::from_iter(written.keys().cloned()));
         loop {
             let (stable, failures) = self.cluster.offsets_where_possible(&open, OffsetSpec::StableEnd).await?;
             open.retain(|partition| stable.get(partition).is_some_and(|end| Some(end) < written.get(partition)));
             survey.ends.extend(stable);
             survey.failures.extend(failures);
-            if open.is_empty() || !waits || Instant::now() >= deadline {
-                survey.blocked = open.into_iter().collect();
+            if open.is_empty() || !waits || began.elapsed() >= self.cluster.settings().retry_timeout {
+                survey.blocked = open.into_iter().filter_map(|own| Some((own.clone(), *written.get(&own)?))).collect();
                 return Ok(());
             }
-            sleep(ASK_EVERY).await;
+            if began.elapsed() >= QUIET_WAIT {
+                tracing::warn!("waiting for open transactions to end, so that groups' offsets can be saved");
+            }
+            sleep(ASK_EVERY.max(began.elapsed() / 20)).await;
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
 
 use super::topics::Chosen;
 use crate::batch::{Chunk, LossCause, Record};
@@ -9,12 +10,13 @@ use crate::cassette::Cassette;
 use crate::cassette::index::{LossStatus, PartitionState, SavedLoss};
 use crate::kafka::{Assignment, Cluster, OffsetSpec};
 use crate::pipeline::{Assignments, Job, Source};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Bounds the memory, at about 40 MiB. With more keys, the partition takes several passes.
 const MAX_KEYS: usize = if cfg!(test) { 8 } else { 1_500_000 };
 /// How often the source is read on because compaction overtook the reading.
 const ROUNDS: usize = 10;
+const CHECK_END_EVERY: Duration = Duration::from_secs(3);
 
 /// The keys that have a value in the cassette and no record at all at the source.
 #[derive(Clone, Copy, Debug, Default)]
@@ -61,17 +63,14 @@ fn found_losses(state: &PartitionState) -> impl Iterator<Item = &SavedLoss> {
         .filter(|saved| saved.loss.cause == LossCause::TombstonesExpired && saved.status != LossStatus::Suspected)
 }
 
-/// Turns a partition's suspected loss into a real one, or removes it. With no `orphans`, it could not be checked.
-pub(super) fn settle(state: &mut PartitionState, orphans: Option<Orphans>) {
+/// Turns a partition's suspected loss into a real one, or removes it.
+pub(super) fn settle(state: &mut PartitionState, orphans: Orphans) {
     let known = found_losses(state).last().map_or(0, |saved| saved.keys);
-    let is_real = orphans.is_none_or(|orphans| orphans.since_last_loss > 0 || orphans.keys > known);
+    let is_real = orphans.since_last_loss > 0 || orphans.keys > known;
     state.losses.retain(|saved| is_real || saved.status != LossStatus::Suspected);
     for saved in state.losses.iter_mut().filter(|saved| saved.status == LossStatus::Suspected) {
-        (saved.status, saved.keys) = (LossStatus::Unreported, orphans.map_or(known, |orphans| orphans.keys));
-        saved.loss.detail = Some(match orphans {
-            Some(orphans) => format!("deleted keys that a restore would bring back: {}", orphans.keys),
-            None => "with an identity, the recorder checks whether any is".to_owned(),
-        });
+        (saved.status, saved.keys) = (LossStatus::Unreported, orphans.keys);
+        saved.loss.detail = Some(format!("deleted keys that a restore would bring back: {}", orphans.keys));
     }
 }
 
@@ -100,14 +99,14 @@ impl Keys {
             let assignment = Assignment { partition: partition.clone(), from, until, leader_epoch: None };
             source.fetcher().map(|fetcher| fetcher.assign_by_id(assignment, chosen.topic_id)).transpose()?;
             let mut had_gap = false;
-            while let Some(chunk) = source.next_unreported().await? {
+            while let Some(chunk) = next_unless_truncated(&mut source).await? {
                 match (&chunk.failure, &chunk.loss) {
                     (Some(failure), _) => return Err(failure.clone()),
                     // Retention removes keys with no tombstone.
                     (_, Some(loss)) if loss.cause == LossCause::Deleted => {
                         self.offsets.retain(|_, offset| *offset >= loss.until)
                     }
-                    (_, Some(loss)) => return Err(Error::failed(loss)),
+                    (_, Some(loss)) => return Err(Error::new(ErrorKind::NotYet, loss)),
                     _ => {}
                 }
                 had_gap |= chunk.first_gap.is_some();
@@ -121,7 +120,19 @@ impl Keys {
             }
             from = until.unwrap_or(from);
         }
-        Err(Error::failed("compaction kept overtaking the comparison"))
+        Err(Error::new(ErrorKind::NotYet, "compaction kept overtaking the comparison"))
+    }
+}
+
+/// A log that was cut back below the end that is being read to would be waited for without limit.
+async fn next_unless_truncated(source: &mut Source) -> Result<Option<Chunk>> {
+    loop {
+        if let Ok(next) = tokio::time::timeout(CHECK_END_EVERY, source.next_unreported()).await {
+            return next;
+        }
+        if source.fetcher().is_some_and(|fetcher| fetcher.is_caught_up()) {
+            return Err(Error::new(ErrorKind::NotYet, "the log was truncated during the comparison"));
+        }
     }
 }
 

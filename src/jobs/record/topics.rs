@@ -9,10 +9,10 @@ use super::survey::Survey;
 use crate::batch::{Loss, LossCause, TopicPartition};
 use crate::cassette::TopicDescription;
 use crate::cassette::index::{
-    Change, Index, IndexedPartition, LossStatus, PartitionKey, PartitionState, SavedLoss, TopicKey,
+    Change, Index, IndexedPartition, LossStatus, PartitionKey, PartitionState, SavedLoss, TopicKey, TopicState,
 };
 use crate::kafka::Topic;
-use crate::pipeline::Window;
+use crate::pipeline::{Position, Window};
 use crate::topic::check_partition_count;
 use crate::{Error, Result, TopicConfig};
 
@@ -44,13 +44,12 @@ impl Admission<'_> {
     pub fn apply(&self, index: &Index, change: &mut Change) -> Result<Admitted> {
         let mut admitted = Admitted { failures: self.survey.unavailable.clone(), ..Admitted::default() };
         for name in &self.survey.absent {
-            match index.generations(name).next_back() {
-                Some((key, _)) => admitted.deleted.extend(self.delete(key, index, change)),
-                // A pattern had found it, and a prune has removed it meanwhile.
-                None if !self.survey.has_names => {}
-                None => drop(
-                    admitted.failures.insert(Arc::clone(name), Error::failed(format_args!("there is no topic {name}"))),
-                ),
+            let newest = index.generations(name).next_back();
+            admitted.deleted.extend(newest.and_then(|(key, _)| self.delete(key, index, change)));
+            // A run with no end waits for a deleted topic to come back. For a pattern, it is simply no match.
+            let is_missing = |known: &TopicState| known.description.deleted_ms.is_some() && self.survey.has_final_ends;
+            if self.survey.has_names && newest.is_none_or(|(_, known)| is_missing(known)) {
+                admitted.failures.insert(Arc::clone(name), Error::failed(format_args!("there is no topic {name}")));
             }
         }
         for (topic, settings) in &self.survey.topics {
@@ -105,7 +104,9 @@ impl Admission<'_> {
                     .hint("record to a new cassette, or upgrade to Kafka 2.8")
                     .at(format_args!("topic {}", topic.name)))
             }
-            known if *known == id => Ok(Some(key.clone())),
+            // Only a survey that began after a topic was taken for deleted can show that it is still there.
+            known if *known == id => Ok(Some(key.clone())
+                .filter(|key| newest.description.deleted_ms.is_none() || self.survey.known_deleted.contains(key))),
             // A topic gets an id when its brokers are upgraded.
             None if newest.description.deleted_ms.is_none() => Ok(Some(key.clone())),
             _ if self.is_newer(key) || index.generations(&topic.name).any(|(_, old)| old.description.id == id) => {
@@ -138,8 +139,14 @@ impl Admission<'_> {
             }
             return;
         }
-        // All that an added partition ever held belongs in the cassette, so what it has lost since is reported.
-        let was_added = before.is_some_and(|before| key.index >= before.partitions);
+        // All that an added partition or a re-created topic ever held belongs in the cassette, so any loss is reported.
+        let was_added = match before {
+            Some(before) => key.index >= before.partitions,
+            None => {
+                index.generations(&key.topic.name).next().is_some()
+                    && self.window.from.is_none_or(|from| from == Position::Beginning)
+            }
+        };
         let state = match self.survey.starts.get(&source).copied().filter(|_| !was_added).or(was_added.then_some(0)) {
             Some(offset) => PartitionState::starting(offset, self.now_ms),
             None if index.partitions.contains_key(key) => return,

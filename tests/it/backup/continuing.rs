@@ -345,3 +345,63 @@ fn a_group_id_gives_the_start_and_gets_only_what_is_durable() {
     record(&folder.path("refused")).fails(1, &["live members", "another group"]);
     assert_eq!(snapshot(&folder.path("refused")), []);
 }
+
+#[test]
+fn a_recorder_with_no_secret_key_leaves_the_check_for_tombstones_to_a_run_that_has_one() {
+    let (folder, topic) = (Folder::new(), table());
+    let (cassette, key) = (folder.path("cassette"), encryption::new_key(&folder, "key"));
+    write(&topic, "deleted", Some("v"));
+    back_up(&topic, &cassette).args(["--encrypt-to", &key.public]).succeeds();
+    write(&topic, "deleted", None);
+    wait_until_cleaned(&topic, "deleted", 0);
+    back_up(&topic, &cassette).succeeds().said(&["yet to be checked", "secret key"]);
+    ktape(format!("verify {cassette}")).succeeds().said(&["yet to be checked"]);
+    back_up(&topic, &cassette).args(["--identity", &key.file]).fails(3, &["would bring back: 1"]);
+}
+
+#[test]
+fn an_open_transaction_delays_groups_offsets_and_fails_the_run_only_if_it_stays_open() {
+    let (kafka, folder, group) = (kafka(), Folder::new(), unique("application"));
+    let (topic, cassette) = (kafka.topic_with("orders", 1, &numbered(10, 1)), folder.path("cassette"));
+    let mut writer = kafka.writer(&topic, &[&format!("transactional.id={topic}"), "transaction.timeout.ms=600000"]);
+    writer.batch(&numbered(5, 1));
+    kafka.judge(format!("commit {group} {topic} 0 4"));
+    back_up(&topic, &cassette).args(["-X", "delivery.timeout.ms=2000"]).fails(1, &["were not saved", "stayed open"]);
+    ktape(format!("verify {cassette} --max-age 1h")).succeeds();
+
+    let mut waiting = back_up(&topic, &cassette).spawn();
+    waiting.wait_for_stderr("waiting for open transactions");
+    writer.commit();
+    waiting.wait().exited(0);
+    let plan = run(format!("restore {cassette} --topic-map *=x.* --group {group} --dry-run --json")).succeeds().json();
+    assert_eq!((records_on(&cassette), &plan["groups"][0]["offset"]), (15, &4.into()));
+}
+
+#[test]
+fn groups_that_are_ahead_of_a_recording_are_not_restored_unasked_and_replace_no_others() {
+    let (kafka, folder, group) = (kafka(), Folder::new(), unique("application"));
+    let (topic, cassette) = (kafka.topic_with("orders", 1, &numbered(10, 1)), folder.path("cassette"));
+    let restore = format!("restore {cassette} --topic-map *=x.* --group {group} --dry-run --json");
+    let short = format!("record -t {topic} --until offset:5 --cassette {cassette}");
+    kafka.judge(format!("commit {group} {topic} 0 4"));
+    run(&short).succeeds();
+    run(&restore).fails(1, &["stops before the present", "--allow-stale-groups"]);
+    back_up(&topic, &cassette).succeeds();
+    kafka.judge(format!("commit {group} {topic} 0 9"));
+    run(&short).succeeds();
+    assert_eq!(run(&restore).succeeds().json()["groups"][0]["offset"], 4);
+}
+
+#[test]
+fn a_named_topic_that_stays_deleted_fails_the_run_and_its_next_life_is_owed_from_the_start() {
+    let (kafka, folder) = (kafka(), Folder::new());
+    let (topic, cassette) = (kafka.topic_with("orders", 1, &numbered(10, 1)), folder.path("cassette"));
+    let by_name = || run(format!("record -t {topic} --until now --cassette {cassette} --json"));
+    by_name().succeeds();
+    kafka.judge(format!("delete {topic}"));
+    by_name().succeeds();
+    by_name().fails(1, &["there is no topic"]);
+    create(&topic, &numbered(10, 1));
+    kafka.judge(format!("trim {topic} 0 6"));
+    assert_eq!(by_name().run().exited(3).json()["losses"], loss(&topic, 0, 6, "deleted"));
+}

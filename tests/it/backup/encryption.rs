@@ -5,13 +5,13 @@ use std::process::Command;
 
 use super::*;
 
-struct Key {
-    file: String,
-    public: String,
+pub struct Key {
+    pub file: String,
+    pub public: String,
     secret: String,
 }
 
-fn new_key(folder: &Folder, name: &str) -> Key {
+pub fn new_key(folder: &Folder, name: &str) -> Key {
     let file = folder.path(name);
     output_of(Command::new("age-keygen").args(["-o", &file]));
     let public = String::from_utf8(output_of(Command::new("age-keygen").args(["-y", &file]))).unwrap();
