@@ -80,7 +80,7 @@ def writing(bench: Bench, bucket: Bucket, topic: str) -> None:
         cost = recorder.wait()
     info = json.loads(output_of(bench.ktape(f"info {bucket.url('live')} --json"), bucket.variables))
     check(info["records"] >= PARTITIONS * LIVE_INTERVALS, "the partitions were not busy")
-    sizes = bucket.sizes("live/")
+    sizes = bucket.sizes("live")
     figures = [len(sizes), len(requests), (sum(sizes) - info["stored_bytes"]) / 1000]
     bench.table(
         f"Recording {PARTITIONS:,} busy partitions, in each of {LIVE_INTERVALS} intervals (one run)",

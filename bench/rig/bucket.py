@@ -30,7 +30,7 @@ class Bucket:
         rest = iter(files)
         while some := list(islice(rest, FILES_AT_ONCE)):
             with tempfile.TemporaryDirectory(prefix="ktape-bench.") as folder:
-                words = ["--parallel", "--parallel-max", "4", "--fail-early", "-H", "Expect:"]
+                words = ["--parallel", "--parallel-max", "4", "--fail-early", "--no-progress-meter", "--retry", "5"]
                 for number, (key, content) in enumerate(some):
                     Path(folder, str(number)).write_bytes(content)
                     words += ["-T", f"{folder}/{number}", f"{self._address()}/{prefix}/{key}"]
