@@ -3,12 +3,15 @@
 import json
 import shutil
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from .rig import (
     COST_HEADINGS,
     ROOT,
     Bench,
+    Cost,
     Process,
     beside,
     check,
@@ -26,6 +29,8 @@ SHORT = 1_000
 LIVE_INTERVALS = 20
 LIVE_INTERVAL_S = 2
 
+Measure = Callable[[list[str], dict[str, str]], Cost]
+
 
 def run(bench: Bench) -> None:
     with beside([ROOT / "tools/s3"]) as variables, bench.judge.topic(PARTITIONS) as topic:
@@ -41,6 +46,17 @@ def seed(bench: Bench, records_each: int) -> Path:
     return cassette
 
 
+def measure_start(command: list[str], variables: dict[str, str]) -> Cost:
+    """The wall time is that until it listens. The rest includes its stop."""
+    began = time.perf_counter()
+    with Process(command, variables) as recorder:
+        while "listening" not in recorder.log():
+            check(recorder.is_running(), recorder.log())
+            time.sleep(0.002)
+        wall_s = time.perf_counter() - began
+        return replace(recorder.interrupt(), wall_s=wall_s)
+
+
 def opening(bench: Bench, bucket: Bucket, topic: str) -> None:
     short, real = max(20, bench.scaled(SHORT)), bench.scratch / "real"
     source, rows, first_s = seed(bench, short), [], dict[str, float]()
@@ -51,19 +67,22 @@ def opening(bench: Bench, bucket: Bucket, topic: str) -> None:
         bucket.upload(f"long-{intervals}", LongCassette(real, intervals, int(time.time() * 1000)).files())
         shutil.rmtree(real)
         cassette, middle = bucket.url(f"long-{intervals}"), intervals // 2 + 10
-        jobs = {
-            "`info`": bench.ktape(f"info {cassette} --json"),
-            "`cat` of ten minutes": bench.ktape(f"cat {cassette} -p 500 --from -{middle}m --until -{middle - 10}m"),
-            "`record`, with nothing new": bench.ktape(f"record -t {topic} --until now --cassette {cassette}"),
-        }
-        info, cat, _ = jobs.values()
+        info = bench.ktape(f"info {cassette} --json")
+        cat = bench.ktape(f"cat {cassette} -p 500 --from -{middle}m --until -{middle - 10}m")
+        record = bench.ktape(f"record -t {topic} --cassette {cassette}")
+        jobs: list[tuple[str, Measure, list[str]]] = [
+            ("`info`", measure, info),
+            ("`cat` of ten minutes", measure, cat),
+            ("`record`, until it listens", measure_start, record),
+            ("`record --until now`, nothing new", measure, [*record, "--until", "now"]),
+        ]
         check(json.loads(output_of(info, bucket.variables))["records"] == PARTITIONS * intervals, "info is wrong")
         check(len(output_of(cat, bucket.variables).splitlines()) == 10, "cat is wrong")
         output_of(bench.ktape(f"verify {cassette} -p 500"), bucket.variables)
-        for name, command in jobs.items():
+        for name, measured, command in jobs:
             with bucket.counted() as (variables, requests):
-                output_of(command, variables)
-            costs = [measure(command, bucket.variables) for _ in range(bench.runs)]
+                measured(command, variables)
+            costs = [measured(command, bucket.variables) for _ in range(bench.runs)]
             ratio = median_of(costs).wall_s / first_s.setdefault(name, median_of(costs).wall_s)
             rows.append([f"{intervals:,}", name, str(len(requests)), *cost_cells(costs), f"{ratio:.2f}"])
     bench.table("Opening a long cassette", ["Intervals", "Job", "Requests", *COST_HEADINGS, "Time, as a ratio"], rows)
