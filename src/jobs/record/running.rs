@@ -211,7 +211,10 @@ impl Recording {
         if copied && self.ends.is_none() && self.options.reaches_the_present() && self.options.saves_groups {
             self.commit(job).await?;
             let deadline = Instant::now() + STOP_TIMEOUT;
-            if let Ok(Ok(survey)) = timeout(STOP_TIMEOUT, self.surveyor(true).run()).await {
+            // A partition that has only just appeared is not being recorded, and may hold the groups' output.
+            if let Ok(Ok(survey)) = timeout(STOP_TIMEOUT, self.surveyor(true).run()).await
+                && survey.ends.keys().all(|partition| self.chosen.contains_key(partition))
+            {
                 self.take_snapshot(&survey);
                 while !self.has_fetched_for_snapshot()
                     && let Ok(Ok(Some(chunk))) = tokio::time::timeout_at(deadline, self.source.next_unreported()).await
